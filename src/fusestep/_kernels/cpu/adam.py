@@ -1,0 +1,74 @@
+"""Launches the kernels that work on lists of tensors: Adam, and the sum of squares."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..contract import AdamSpec
+from ..tensor_list import AdamBatch, norm_table, piece_starts
+from .build import kernel
+from .jobs import PIECE, AdamJob, AdamVariant, ListPlan
+from .threads import launch, pack
+
+MOST_BLOCKS = 256
+
+
+def _list_plan(table: np.ndarray, starts: np.ndarray) -> ListPlan:
+    """The plan points into both arrays, so the caller must keep them alive."""
+    pieces = int(starts[-1])
+    wanted_blocks = min(MOST_BLOCKS, max(1, int(table[:, 0].sum()) // PIECE))
+    per_block = max(1, -(-pieces // wanted_blocks))
+    blocks = -(-pieces // per_block)
+    return ListPlan(table.ctypes.data, starts.ctypes.data, len(table), pieces, per_block, blocks)
+
+
+def adam(
+    batch: AdamBatch,
+    grads: Sequence[Tensor],
+    spec: AdamSpec,
+    grad_factor: Tensor | None,
+    skip: Tensor | None,
+) -> None:
+    if skip is not None and skip.item():
+        return
+    table = batch.table(grads)
+    starts = piece_starts(table, PIECE)
+    plan = _list_plan(table, starts)
+    factor = 1.0 if grad_factor is None else grad_factor.item()
+    job = AdamJob(
+        plan,
+        lr=float(spec.lr),
+        beta1=spec.beta1,
+        beta2=spec.beta2,
+        eps=spec.eps,
+        weight_decay=spec.weight_decay,
+        l2=spec.l2,
+        grad_factor=-factor if spec.maximize else factor,
+        step=spec.step or 0,
+        bias_correction=spec.bias_correction,
+        raw_eps=spec.raw_eps,
+        decay_after=spec.decay_after,
+        seed=spec.seed or 0,
+    )
+    variant = AdamVariant(
+        batch.dtypes,
+        stochastic=spec.seed is not None,
+        mirror_wins=spec.mirror_wins and batch.dtypes.mirror is not None,
+        write_weight=spec.write_weight,
+        write_delta=spec.write_delta,
+    )
+    # Both are compiled before either runs, so that an interrupt cannot fall between them for long.
+    update, count_steps = kernel("adam", variant), kernel("count_steps")
+    launch(update, pack(job), plan.blocks)
+    if spec.step is None:
+        launch(count_steps, pack(plan), 1)
+
+
+def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+    table = norm_table(tensors)
+    starts = piece_starts(table, PIECE)
+    plan = _list_plan(table, starts)
+    sums = launch(kernel("sum_of_squares", tensors[0].dtype), pack(plan), plan.blocks, plan.blocks)
+    return torch.scalar_tensor(sum(sums), dtype=torch.float64, device="cpu")

@@ -1,0 +1,130 @@
+"""Compiles a kernel variant on first use, and keeps its machine code on disk.
+
+numba's `cache=True` is not used: it confuses closures that share a name, misses changes in other
+modules, and runs whatever bytes it finds. Here a file's name covers everything that the code
+depends on, and its contents carry a checksum. Any trouble with the cache only costs a compile.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+# Held across a fork, or a child would inherit numba's and LLVM's locks with no thread to free them.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
+
+
+class Kernel(NamedTuple):
+    address: int
+    call: Callable[[int], None]  # releases the GIL
+    library: Any  # owns the code
+
+
+_loaded: dict[tuple[str, Hashable], Kernel] = {}
+
+
+def kernel(name: str, variant: Hashable = None) -> Kernel:
+    """The compiled `build(variant)` of the module `kernels.<name>`."""
+    key = (name, variant)
+    if key not in _loaded:
+        with _compiling:
+            if key not in _loaded:
+                _loaded[key] = _load_or_compile(name, variant)
+    return _loaded[key]
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("FUSESTEP_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fusestep"
+
+
+def instruction_set() -> str:
+    triple, processor, features = _codegen().magic_tuple()
+    known = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX"}
+    baseline = "SSE2" if triple.startswith("x86") else "NEON" if triple[0] == "a" else "generic"
+    name = next((known[flag] for flag in known if flag in features.split(",")), baseline)
+    return f"{name} ({processor})"
+
+
+def _codegen() -> Any:
+    with _compiling:
+        # Imported late: numba takes longer to import than the rest of fusestep.
+        from numba.core.registry import cpu_target
+
+        return cpu_target.target_context.codegen()
+
+
+@functools.cache
+def _toolchain() -> str:
+    import llvmlite
+    import numba
+
+    digest = hashlib.sha256()
+    here = Path(__file__).parent
+    for source in sorted([*here.rglob("*.py"), *here.parent.glob("*.py")]):
+        digest.update(source.read_bytes())
+    return f"{digest.hexdigest()} {numba.__version__} {llvmlite.__version__}"
+
+
+def _load_or_compile(name: str, variant: Hashable) -> Kernel:
+    identity = f"{name} {variant!r} {_codegen().magic_tuple()} {_toolchain()}"
+    stem = f"{name}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    path = cache_directory() / f"{stem}.bin"
+    if payload := _read_checked(path):
+        symbol, serialized = pickle.loads(payload)
+        library = _codegen().unserialize_library(serialized)
+    else:
+        compiled = compile_kernel(name, variant, stem)
+        symbol, library = compiled.native_name, compiled._library
+        _write_checked(path, pickle.dumps((symbol, library.serialize_using_object_code())))
+    address = library.get_pointer_to_function(symbol)
+    return Kernel(address, _ENTRY_POINT(address), library)
+
+
+def compile_kernel(name: str, variant: Hashable, symbol: str) -> Any:
+    """A fresh numba cfunc, whose `_library.get_asm_str()` shows the assembly."""
+    import numba
+
+    function = importlib.import_module(f"{__package__}.kernels.{name}").build(variant)
+    function.__qualname__ = symbol  # symbols of all loaded kernels share one namespace
+    return numba.cfunc("void(int64)", error_model="numpy", _nrt=False)(function)
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _read_checked(path: Path) -> bytes | None:
+    try:
+        contents = path.read_bytes()
+    except OSError:
+        return None
+    payload = contents[_DIGEST_BYTES:]
+    return payload if contents[:_DIGEST_BYTES] == _checksum(path, payload) else None
+
+
+def _write_checked(path: Path, payload: bytes) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(_checksum(path, payload) + payload)
+            draft.replace(path)

@@ -1,0 +1,119 @@
+"""What Python hands to the kernels: variants, fixed at compile time, and jobs, read at run time."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..layout import Strides
+from ..tensor_list import AdamDtypes
+
+
+class LossVariant(NamedTuple):
+    logits: torch.dtype
+    target: torch.dtype  # int64 for labels
+    across_rows: bool  # a vector holds one class of many rows, not many classes of one row
+    strided: bool  # its lanes are not adjacent in memory
+    spread: bool  # q can be nonzero away from a label
+    class_weight: bool  # and is weighted there
+    scaled: bool
+    softcap: bool
+    floor: bool
+    stats: bool  # forward
+    log_prob: bool  # forward writes L; backward starts from it
+
+    @property
+    def dense(self) -> bool:
+        return self.target is not torch.int64
+
+    @property
+    def lanes(self) -> int:
+        """Along a row, several registers' worth: that hides the latency of exp."""
+        lanes = 8 if self.strided else 16 if self.across_rows else 32
+        return lanes // 2 if self.logits is torch.float64 else lanes
+
+    @property
+    def group_rows(self) -> int:
+        return self.lanes if self.across_rows else 1
+
+
+class LossAddresses(NamedTuple):
+    """0 for a tensor that is absent."""
+
+    logits: int
+    target: int
+    class_weight: int
+    row_weight: int
+    saved: int
+    out: int  # the gradient, or L
+    per_row: int  # forward: the row losses; backward: the upstream gradients
+    entropy: int
+    argmax: int
+    factor: float  # backward: what multiplies every row's gradient
+
+
+class LossPlan(NamedTuple):
+    middle: int
+    inner: int
+    classes: int
+    rows: int
+    logits: Strides
+    target: Strides
+    out: Strides
+    groups: int
+    groups_per_line: int  # a line is the rows along the inner axis
+    groups_per_block: int
+    blocks: int
+    ignores: int
+    ignore_index: int
+    first_class: int
+    total_classes: int
+    unit_mass: int
+    target_scale: float
+    target_shift: float
+    logit_scale: float
+    softcap: float
+    z_loss: float
+    floor: float
+
+
+class LossJob(NamedTuple):
+    at: LossAddresses
+    plan: LossPlan
+
+
+class ListPlan(NamedTuple):
+    """Tensors are cut into pieces, and a block is a run of pieces."""
+
+    table: int
+    starts: int
+    tensors: int
+    pieces: int
+    pieces_per_block: int
+    blocks: int
+
+
+PIECE = 1 << 15
+
+
+class AdamVariant(NamedTuple):
+    dtypes: AdamDtypes
+    stochastic: bool
+    mirror_wins: bool
+    write_weight: bool
+    write_delta: bool
+
+
+class AdamJob(NamedTuple):
+    plan: ListPlan
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    l2: float
+    grad_factor: float
+    step: float  # for slots with no count of their own
+    bias_correction: int
+    raw_eps: int
+    decay_after: int
+    seed: int

@@ -1,0 +1,52 @@
+"""The kernels' side of `threads.launch`, and the walk over a list of tensors."""
+
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import torch
+from numba.extending import register_jitable
+
+from ..jobs import ListPlan
+from ..simd.access import element, fetch_and_increment, read_record
+from ..simd.binding import inlined
+from ..simd.vector import Vec
+
+
+def _fields(kind: type) -> int:
+    return 1 if kind in (int, float) else sum(map(_fields, get_type_hints(kind).values()))
+
+
+def job_reader(job: type) -> Callable[[Any], Any]:
+    """A function from the kernel's argument to (the job, the address of the results)."""
+
+    @inlined
+    def read_job(memory: Vec) -> tuple[Any, Vec]:
+        return read_record(job, memory + 8), memory + 8 * (1 + _fields(job))
+
+    return read_job
+
+
+@inlined
+def claim_block(memory: Vec) -> Vec:
+    return fetch_and_increment(memory)
+
+
+@inlined
+def first_piece(plan: ListPlan, tensor: Vec) -> Vec:
+    return element(torch.int64, plan.starts, tensor).load().scalar()
+
+
+@register_jitable(inline="always")
+def tensor_holding(plan: ListPlan, piece: int) -> int:
+    low, high = 0, plan.tensors
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if first_piece(plan, middle) <= piece:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+def read_entry(record: type, plan: ListPlan, tensor: Vec) -> Any:
+    return read_record(record, plan.table + tensor * (8 * _fields(record)))

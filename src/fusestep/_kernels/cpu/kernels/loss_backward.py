@@ -1,0 +1,128 @@
+"""Cross-entropy backward: one read and one write, with p recomputed from the saved numbers.
+
+Where p is close to 1, p - q would cancel. There the gradient is built from 1 - p instead, which
+the saved `rest` gives to full precision.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..jobs import LossJob, LossVariant
+from ..simd.access import element
+from ..simd.binding import inlined
+from ..simd.maths import exp, expm1, log1p
+from ..simd.vector import F64, Operand, Vec, branch, fma, full, minimum, where
+from .common import claim_block, job_reader
+from .rows import REST, SPREAD, TOP, Group, Rows
+
+LARGEST_EXPONENT = {torch.float32: 88.5, torch.float64: 709.5}  # exp gives infinity there
+
+
+class Row(NamedTuple):
+    top: Vec
+    factor: Vec  # what multiplies the whole row
+    per_exp: Vec  # (m + 2 z_loss lse) p = per_exp * exp(z - top)
+    at_label: Vec  # index target: the label's gradient
+    confident: Vec  # dense target: whether one class has p > 2/3,
+    mass: Vec  # m,
+    excess: Vec  # and per_exp - m
+
+
+def build(variant: LossVariant) -> Callable[[int], None]:
+    rows = Rows(variant)
+    step = rows.step
+    read_job, locate = job_reader(LossJob), inlined(rows.locate)
+
+    def depth_and_slope(job: LossJob, x: Vec, top: Vec) -> tuple[Vec, Operand]:
+        if variant.log_prob:  # the caller's, so it may be positive
+            return minimum(x, LARGEST_EXPONENT[rows.dtype]), 1.0
+        return rows.below_top(job, x, top)
+
+    @inlined
+    def prepare(job: LossJob, group: Group) -> Row:
+        plan = job.plan
+        zero = full(0, F64, rows.group_rows)
+        top, rest, spread = (
+            zero if variant.log_prob else rows.saved(job, group, which).load().to(F64)
+            for which in (TOP, REST, SPREAD)
+        )
+        factor = job.at.factor * plan.logit_scale * rows.per_row_factor(group, job.at.per_row)
+        factor *= rows.per_row_factor(group, job.at.row_weight)
+        label_weight = zero if variant.dense else rows.label_weight(job, group)
+        own = label_weight * plan.target_scale
+        others = where(plan.unit_mass != 0, 1.0 - own, spread)  # m - own
+        pull = branch(
+            plan.z_loss == 0,
+            lambda: zero,
+            lambda: 2.0 * plan.z_loss * (top + log1p(rest, rows.real)),
+        )
+        inverse = 1.0 / (1.0 + rest)
+        per_exp = (others + own + pull) * inverse
+
+        at_label = zero
+        if not variant.dense:
+            d, slope = depth_and_slope(job, rows.label_logit(job, group), top.to(rows.real))
+            p = exp(d) * inverse
+            miss = -expm1(d) if variant.log_prob else where(d == 0, rest * inverse, 1.0 - p)
+            shift = label_weight * plan.target_shift
+            at_label = factor * slope * ((others + pull) * p - own * miss - shift)
+        if not variant.spread:
+            per_exp *= factor
+        top, factor, per_exp, at_label, mass, excess = (
+            x.to(rows.real)
+            for x in (top, factor, per_exp, at_label, others, (pull - others * rest) * inverse)
+        )
+        return Row(top, factor, per_exp, at_label, rest < 0.5, mass, excess)
+
+    @inlined
+    def store_gradient(job: LossJob, group: Group, j: Vec, row: Row) -> None:
+        logits = rows.logits(job, group, j)
+        d, slope = depth_and_slope(job, logits.load(), row.top)
+        if variant.spread:
+            q = rows.spread_target(job, group, j)
+            grad = fma(row.per_exp, exp(d), -q)
+            if variant.dense and variant.log_prob:
+                grad = where(d > -0.5, fma(row.mass, expm1(d), row.mass - q), grad)
+            elif variant.dense:
+                grad = where(row.confident & (d == 0), row.excess + (row.mass - q), grad)
+            grad *= row.factor
+        else:
+            grad = row.per_exp * exp(d)
+        grad *= slope
+        if not variant.dense:
+            grad = where(rows.is_label(group, j), row.at_label, grad)
+            if variant.across_rows:
+                grad = where(group.live, grad, 0.0)
+        rows.out(job, group, j).store(grad)
+
+    @inlined
+    def store_zero(job: LossJob, group: Group, j: Vec) -> None:
+        rows.out(job, group, j).store(full(0, rows.real))
+
+    @inlined
+    def report_bad_label(results: Vec) -> None:
+        element(torch.float64, results).store(full(1, F64))
+
+    def kernel(memory: int) -> None:
+        job, results = read_job(memory)
+        plan = job.plan
+        while True:
+            block = claim_block(memory)
+            if block >= plan.blocks:
+                break
+            first = block * plan.groups_per_block
+            for number in range(first, min(first + plan.groups_per_block, plan.groups)):
+                group = locate(job, number)
+                if group.any_bad_label:
+                    report_bad_label(results)
+                if group.any_live:
+                    row = prepare(job, group)
+                    for j in range(0, plan.classes, step):
+                        store_gradient(job, group, j, row)
+                else:
+                    for j in range(0, plan.classes, step):
+                        store_zero(job, group, j)
+
+    return kernel

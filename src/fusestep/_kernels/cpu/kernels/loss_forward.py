@@ -1,0 +1,220 @@
+"""Cross-entropy forward: a pass for each row's largest logit, then one for its sums.
+
+The second pass finds the row in cache, and fetches the next row while it computes.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..jobs import LossJob, LossVariant
+from ..simd.access import element
+from ..simd.binding import inlined
+from ..simd.maths import exp, log1p
+from ..simd.vector import (
+    F64,
+    I32,
+    I64,
+    Vec,
+    branch,
+    fma,
+    fold,
+    full,
+    iota,
+    maximum,
+    minimum,
+    where,
+)
+from .common import claim_block, job_reader
+from .rows import REST, SPREAD, TOP, Group, Rows
+
+# Vectors summed in the working precision before the sum moves to float64. This bounds the
+# rounding error, however long the row.
+RUN = 32
+NOT_FOUND = 2**31 - 1
+
+
+class Sums(NamedTuple):
+    """Over the classes, with d = z - top. LLVM drops those that a variant does not use."""
+
+    below: Vec  # exp(d) where d != 0
+    ties: Vec  # 1 where d == 0
+    spread: Vec  # q
+    spread_depth: Vec  # q * d
+    mean_depth: Vec  # exp(d) * d
+
+
+class Totals(NamedTuple):
+    """Over the rows of a block."""
+
+    loss: Vec
+    divisor: Vec
+
+
+def build(variant: LossVariant) -> Callable[[int], None]:
+    rows = Rows(variant)
+    step, stats, log_prob = rows.step, variant.stats, variant.log_prob
+    read_job, locate, lowest = job_reader(LossJob), inlined(rows.locate), inlined(rows.lowest)
+
+    def scaled_logits(job: LossJob, group: Group, j: Vec) -> Vec:
+        scaled = rows.scale(job, rows.logits(job, group, j).load())
+        return rows.pad(job, group, j, scaled, -math.inf)
+
+    @inlined
+    def raise_peak(job: LossJob, group: Group, j: Vec, peak: Vec) -> Vec:
+        return maximum(peak, scaled_logits(job, group, j))
+
+    @inlined
+    def row_peak(job: LossJob, peak: Vec) -> tuple[Vec, Vec]:
+        peak = rows.over_classes(peak, maximum)
+        return peak, rows.cap(job, peak)[0]
+
+    @inlined
+    def no_sums() -> Sums:
+        return Sums(*[full(0, rows.real, rows.lanes)] * len(Sums._fields))
+
+    @inlined
+    def no_row_sums() -> Sums:
+        return Sums(*[full(0, F64, rows.group_rows)] * len(Sums._fields))
+
+    @inlined
+    def accumulate(job: LossJob, group: Group, j: Vec, top: Vec, sums: Sums) -> Sums:
+        logits = rows.logits(job, group, j)
+        if not variant.strided:
+            ahead = job.plan.logits.inner * (4 * rows.lanes if variant.across_rows else 1)
+            logits.prefetch(ahead * variant.logits.itemsize)
+        d = rows.pad(job, group, j, rows.below_top(job, logits.load(), top)[0], -math.inf)
+        e = exp(d)
+        sums = sums._replace(
+            below=sums.below + where(d == 0, 0.0, e),
+            ties=sums.ties + where(d == 0, e, 0.0),
+            mean_depth=fma(e, where(e == 0, 0.0, d), sums.mean_depth),
+        )
+        if not variant.spread:
+            return sums
+        q = rows.pad(job, group, j, rows.spread_target(job, group, j), 0.0)
+        depth = fma(q, where(q == 0, 0.0, d), sums.spread_depth)  # 0 * -inf counts as 0
+        return sums._replace(spread=sums.spread + q, spread_depth=depth)
+
+    @inlined
+    def add_run(row_sums: Sums, run: Sums) -> Sums:
+        folded = (rows.over_classes(lanes, operator.add) for lanes in run)
+        return Sums(*map(operator.add, row_sums, folded))
+
+    def rest_of(sums: Sums) -> Vec:
+        return sums.below + (sums.ties - 1.0)
+
+    @inlined
+    def log_sum_of(sums: Sums) -> Vec:
+        return log1p(rest_of(sums), rows.real)
+
+    @inlined
+    def no_totals() -> Totals:
+        return Totals(*[full(0, F64, rows.group_rows)] * 2)
+
+    def store_loss(job: LossJob, group: Group, loss: Vec) -> None:
+        losses = rows.per_row(group, job.at.per_row)
+        branch(job.at.per_row == 0, lambda: None, lambda: losses.store(loss))
+
+    @inlined
+    def skip(job: LossJob, group: Group) -> None:
+        store_loss(job, group, full(0, F64))
+        for which in (TOP, REST, SPREAD):
+            rows.saved(job, group, which).store(full(0, F64))
+
+    @inlined
+    def finish(
+        job: LossJob, group: Group, top: Vec, sums: Sums, log_sum: Vec, totals: Totals
+    ) -> Totals:
+        plan = job.plan
+        loss = fma(sums.spread, log_sum, -sums.spread_depth)
+        share = weight = rows.per_row_factor(group, job.at.row_weight)
+        if not variant.dense:
+            label_weight = rows.label_weight(job, group)
+            depth = rows.below_top(job, rows.label_logit(job, group), top.to(F64))[0]
+            own = label_weight * plan.target_scale
+            loss += where(own == 0, 0.0, own * (log_sum - depth))
+            share = weight * label_weight
+        logsumexp = top + log_sum
+        loss += where(plan.z_loss == 0, 0.0, plan.z_loss * logsumexp * logsumexp)
+        loss = where(group.live, weight * loss, 0.0)
+
+        store_loss(job, group, loss)
+        rows.saved(job, group, TOP).store(top)
+        rows.saved(job, group, REST).store(rest_of(sums))
+        rows.saved(job, group, SPREAD).store(sums.spread)
+        if stats:
+            entropy = log_sum - sums.mean_depth / (sums.below + sums.ties)
+            rows.per_row(group, job.at.entropy).store(entropy)
+        return Totals(totals.loss + loss, totals.divisor + where(group.live, share, 0.0))
+
+    @inlined
+    def nowhere() -> Vec:
+        return full(NOT_FOUND, I32, rows.lanes)
+
+    @inlined
+    def find_peak(job: LossJob, group: Group, j: Vec, peak: Vec, found: Vec) -> Vec:
+        """For each lane, the first step at which it held the peak."""
+        return where(scaled_logits(job, group, j) < peak, found, minimum(found, j // step))
+
+    @inlined
+    def store_argmax(job: LossJob, group: Group, found: Vec) -> None:
+        index = rows.over_classes(found.to(I64) * step + iota(step, I64), minimum)
+        rows.per_row(group, job.at.argmax, torch.int64).store(index)
+
+    @inlined
+    def store_log_prob(job: LossJob, group: Group, j: Vec, top: Vec, log_sum: Vec) -> None:
+        d = rows.below_top(job, rows.logits(job, group, j).load(), top)[0]
+        rows.out(job, group, j).store(d - log_sum.to(rows.real))
+
+    @inlined
+    def report(results: Vec, block: Vec, totals: Totals, bad_label: Vec) -> None:
+        values = [fold(total, operator.add) for total in totals] + [where(bad_label, 1.0, 0.0)]
+        for index, value in enumerate(values):
+            element(torch.float64, results, 3 * block + index).store(value)
+
+    def kernel(memory: int) -> None:
+        job, results = read_job(memory)
+        plan = job.plan
+        classes = plan.classes
+        while True:
+            block = claim_block(memory)
+            if block >= plan.blocks:
+                break
+            totals, bad_label = no_totals(), False
+            first = block * plan.groups_per_block
+            for number in range(first, min(first + plan.groups_per_block, plan.groups)):
+                group = locate(job, number)
+                bad_label |= group.any_bad_label
+                if not (group.any_live or stats or log_prob):
+                    skip(job, group)
+                    continue
+
+                peaks = lowest()
+                for j in range(0, classes, step):
+                    peaks = raise_peak(job, group, j, peaks)
+                peak, top = row_peak(job, peaks)
+
+                sums = no_row_sums()
+                for start in range(0, classes, RUN * step):
+                    run = no_sums()
+                    for j in range(start, min(start + RUN * step, classes), step):
+                        run = accumulate(job, group, j, top, run)
+                    sums = add_run(sums, run)
+                log_sum = log_sum_of(sums)
+                totals = finish(job, group, top, sums, log_sum, totals)
+
+                if stats:
+                    found = nowhere()
+                    for j in range(0, classes, step):
+                        found = find_peak(job, group, j, peak, found)
+                    store_argmax(job, group, found)
+                if log_prob:
+                    for j in range(0, classes, step):
+                        store_log_prob(job, group, j, top, log_sum)
+            report(results, block, totals, bad_label)
+
+    return kernel

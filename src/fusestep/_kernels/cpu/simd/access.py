@@ -1,0 +1,188 @@
+"""Loads and stores. Addresses are integers; 16-bit floats widen to float32 as they are loaded."""
+
+import functools
+import platform
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_type_hints
+
+import torch
+from llvmlite import ir
+from numba.core.registry import cpu_target
+
+from .vector import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    Operand,
+    Vec,
+    branch,
+    builder,
+    call_llvm,
+    from_lanes,
+    iota,
+    mangled,
+    minimum,
+    where,
+)
+
+CACHE_LINE = 64
+_STORED = {
+    torch.float32: F32,
+    torch.float64: F64,
+    torch.bfloat16: I16,
+    torch.float16: I16,
+    torch.int64: I64,
+}
+
+
+def working_type(dtype: torch.dtype) -> ir.Type:
+    return F64 if dtype is torch.float64 else F32
+
+
+@functools.cache
+def _converts_float16() -> bool:
+    """Without F16C, LLVM calls a runtime routine that a JIT process lacks, and crashes."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    return "+f16c" in features or platform.machine().lower() in ("aarch64", "arm64")
+
+
+def widen(stored: Vec, dtype: torch.dtype) -> Vec:
+    if dtype is torch.bfloat16:
+        return (stored.zero_extend(I32) << 16).view(F32)
+    if dtype is not torch.float16:
+        return stored
+    if _converts_float16():
+        return stored.view(F16).to(F32)
+    bits = stored.zero_extend(I32)
+    magnitude = (bits & 0x7FFF) << 13
+    finite = (magnitude.view(F32) * 2.0**112).view(I32)  # re-biases, subnormals included
+    special = magnitude | 0x7F800000
+    return (where(magnitude >= 0x7C00 << 13, special, finite) | (bits & 0x8000) << 16).view(F32)
+
+
+def narrow(x: Vec, dtype: torch.dtype, noise: Vec | None = None) -> Vec:
+    """Round to nearest even; or, for bfloat16 with 16 bits of `noise`, at random."""
+    if _STORED[dtype] != I16:
+        return x.to(_STORED[dtype])
+    x = x.to(F32)
+    bits = x.view(I32)
+    if dtype is torch.bfloat16:
+        carry = ((bits >> 16) & 1) + 0x7FFF if noise is None else noise
+        return (where(x != x, 0x7FC00000, bits + carry) >> 16).to(I16)
+    if _converts_float16():
+        return x.to(F16).view(I16)
+    magnitude = bits & 0x7FFFFFFF
+    normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    subnormal = (magnitude.view(F32) + 0.5).view(I32) - 0x3F000000  # the adder does the rounding
+    finite = where(magnitude < 113 << 23, subnormal, minimum(normal, 0x7C00))
+    return (where(x != x, 0x7E00, finite) | ((bits >> 16) & 0x8000)).to(I16)
+
+
+def _pointer(address: Vec, to: ir.Type, lane: int = 0) -> ir.Value:
+    return builder().inttoptr(address.lane(lane), to.as_pointer())
+
+
+class Span(NamedTuple):
+    """Where a vector lives: `lanes` elements from `address`, of which `count` (>= 1) exist."""
+
+    dtype: torch.dtype
+    address: Vec
+    lanes: int = 1
+    count: Vec | None = None  # None: all of them
+    stride: Vec | None = None  # in elements; None: adjacent
+
+    def load(self) -> Vec:
+        """The lanes past `count` hold anything."""
+        stored = _STORED[self.dtype]
+        vector = ir.VectorType(stored, self.lanes)
+        if self.stride is not None:
+            lanes = [builder().load(_pointer(a, stored), align=1) for a in self._lane_addresses()]
+            return widen(from_lanes(lanes), self.dtype)
+        pointer = _pointer(self.address, vector)
+
+        def tail() -> Vec:
+            name = f"llvm.masked.load.{mangled(vector)}.p0"
+            return Vec(call_llvm(name, vector, pointer, I32(1), self._mask(), vector(None)))
+
+        return widen(
+            self._whole_or(lambda: Vec(builder().load(pointer, align=1)), tail), self.dtype
+        )
+
+    def store(self, x: Vec, noise: Vec | None = None) -> None:
+        stored = narrow(x, self.dtype, noise).broadcast(self.lanes)
+        if self.stride is not None:
+            # Lanes past `count` land on the last real element, which is written after them.
+            for lane, address in reversed(list(enumerate(self._lane_addresses()))):
+                builder().store(stored.lane(lane), _pointer(address, stored.element), align=1)
+            return
+        pointer = _pointer(self.address, stored.value.type)
+
+        def whole() -> None:
+            builder().store(stored.value, pointer, align=1)
+
+        def tail() -> None:
+            name = f"llvm.masked.store.{mangled(stored.value.type)}.p0"
+            call_llvm(name, ir.VoidType(), stored.value, pointer, I32(1), self._mask())
+
+        self._whole_or(whole, tail)
+
+    def pad(self, x: Vec, filler: float) -> Vec:
+        """`x`, with `filler` in the lanes past `count`."""
+        x = x.broadcast(self.lanes)
+        return self._whole_or(lambda: x, lambda: where(Vec(self._mask()), x, filler))
+
+    def prefetch(self, bytes_ahead: Operand) -> None:
+        """Ask for what lies ahead of an unstrided span. A prefetch cannot fault."""
+        for line in range(0, self.lanes * self.dtype.itemsize, CACHE_LINE):
+            pointer = _pointer(self.address + bytes_ahead + line, I8)
+            call_llvm("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+    def _whole_or(self, whole: Callable[[], Vec | None], tail: Callable[[], Vec | None]) -> Any:
+        # Masked accesses cost a branch a lane on some targets, so only the tail takes them.
+        if self.count is None or self.lanes == 1:
+            return whole()
+        return branch(self.count >= self.lanes, whole, tail)
+
+    def _mask(self) -> ir.Value:
+        assert self.count is not None
+        return (iota(self.lanes) < self.count).value
+
+    def _lane_addresses(self) -> list[Vec]:
+        assert self.stride is not None
+        last = self.lanes - 1 if self.count is None else self.count - 1
+        step = self.stride * self.dtype.itemsize
+        zero = self.address * 0
+        return [self.address + minimum(zero + lane, last) * step for lane in range(self.lanes)]
+
+
+def element(dtype: torch.dtype, base: Vec, index: Operand = 0) -> Span:
+    """The span of base[index] alone."""
+    return Span(dtype, base + index * dtype.itemsize)
+
+
+def gather(dtype: torch.dtype, base: Vec, indices: Vec) -> Vec:
+    addresses = base + indices.to(I64) * dtype.itemsize
+    pointers = (_pointer(addresses, _STORED[dtype], lane) for lane in range(addresses.lanes))
+    return widen(from_lanes([builder().load(p, align=1) for p in pointers]), dtype)
+
+
+def fetch_and_increment(address: Vec) -> Vec:
+    counted = builder().atomic_rmw("add", _pointer(address, I64), I64(1), "monotonic")
+    return from_lanes([counted], weak=True)
+
+
+def read_record(record: type, address: Vec) -> Any:
+    """A NamedTuple of ints, floats and such tuples, from consecutive 8-byte fields."""
+    offsets = iter(range(0, 1 << 16, 8))
+
+    def read(kind: type) -> Any:
+        if kind not in (int, float):
+            return kind(*map(read, get_type_hints(kind).values()))
+        dtype = torch.int64 if kind is int else torch.float64
+        return Span(dtype, address + next(offsets)).load().scalar()
+
+    return read(record)

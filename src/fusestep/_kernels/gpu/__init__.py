@@ -1,0 +1,6 @@
+"""The GPU back end: Triton kernels. None of it makes the host wait for the device."""
+
+from .adam import adam, sum_of_squares
+from .cross_entropy import loss_backward, loss_forward
+
+__all__ = ["adam", "loss_backward", "loss_forward", "sum_of_squares"]

@@ -1,0 +1,6 @@
+"""The reference back end: the contract in plain torch operations, for any device."""
+
+from .adam import adam, sum_of_squares
+from .cross_entropy import differentiable_loss, loss_backward, loss_forward
+
+__all__ = ["adam", "differentiable_loss", "loss_backward", "loss_forward", "sum_of_squares"]

@@ -1,0 +1,103 @@
+"""Adam and the sum of squares as `contract` states them, a tensor at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..contract import AdamSlot, AdamSpec, working_dtype
+from ..noise import noise_bits, noise_key
+from ..tensor_list import AdamBatch
+from .sums import sum_all, widest_dtype
+
+
+class _Unsigned:
+    """32-bit unsigned arithmetic, which torch lacks, on int64 tensors or ints."""
+
+    def __init__(self, value: "Tensor | int") -> None:
+        self.value = value & 0xFFFFFFFF
+
+    @staticmethod
+    def _of(other: "_Unsigned | int") -> "Tensor | int":
+        return other.value if isinstance(other, _Unsigned) else other
+
+    def __add__(self, other: "_Unsigned | int") -> "_Unsigned":
+        return _Unsigned(self.value + self._of(other))
+
+    def __xor__(self, other: "_Unsigned") -> "_Unsigned":
+        return _Unsigned(self.value ^ other.value)
+
+    def __mul__(self, other: int) -> "_Unsigned":
+        return _Unsigned(self.value * other)
+
+    def __and__(self, other: int) -> "_Unsigned":
+        return _Unsigned(self.value & other)
+
+    def __rshift__(self, other: int) -> "_Unsigned":
+        return _Unsigned(self.value >> other)
+
+
+def _noise(slot: AdamSlot, seed: int | None, t: Tensor) -> list[Tensor | None]:
+    if seed is None:
+        return [None] * 3
+    weight = slot.weight
+    order = torch.arange(weight.numel(), device=weight.device) + slot.first_element
+    key = noise_key(*map(_Unsigned, (seed, seed >> 32, slot.stream, t.long())))
+    bits = noise_bits(key, _Unsigned(order.as_strided(weight.shape, weight.stride())))
+    return [part.value.int() for part in bits]
+
+
+def _store(into: Tensor, x: Tensor, skip: Tensor | None, noise: Tensor | None = None) -> None:
+    if noise is not None and into.dtype is torch.bfloat16:
+        truncated = ((x.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
+        x = torch.where(x.isnan(), x, truncated)
+    into.copy_(x if skip is None else torch.where(skip, into, x.to(into.dtype)))
+
+
+def adam(
+    batch: AdamBatch,
+    grads: Sequence[Tensor],
+    spec: AdamSpec,
+    grad_factor: Tensor | None,
+    skip: Tensor | None,
+) -> None:
+    dtype, wide = working_dtype(batch.dtypes.weight), widest_dtype(batch.device)
+    lr = torch.as_tensor(spec.lr, dtype=wide).to(batch.device).reshape(())
+    for slot, grad in zip(batch.slots, grads, strict=True):
+        t = lr.new_full((), spec.step or 0) if slot.step is None else slot.step.to(wide) + 1
+        first = 1 - spec.beta1**t if spec.bias_correction else 1.0
+        second = (1 - spec.beta2**t).sqrt() if spec.bias_correction else 1.0
+
+        w = slot.weight.to(dtype)
+        if slot.mirror is not None and spec.mirror_wins:
+            w = torch.where(w.to(slot.mirror.dtype) == slot.mirror, w, slot.mirror.to(dtype))
+        g = grad.to(dtype) if grad_factor is None else grad.to(dtype) * grad_factor.to(dtype)
+        g = -g if spec.maximize else g
+        g = g + spec.l2 * w if spec.l2 else g
+        m = spec.beta1 * slot.exp_avg.to(dtype) + (1 - spec.beta1) * g
+        v = spec.beta2 * slot.exp_avg_sq.to(dtype) + (1 - spec.beta2) * g * g
+        peak = v if slot.max_exp_avg_sq is None else torch.maximum(v, slot.max_exp_avg_sq.to(dtype))
+        eps = spec.eps * (1.0 if spec.raw_eps else second)
+        fall = (lr * second / first * m / (peak.sqrt() + eps)).to(dtype)
+        if spec.weight_decay:
+            fall = fall + (lr * spec.weight_decay).to(dtype) * (w - fall if spec.decay_after else w)
+
+        w_noise, m_noise, v_noise = _noise(slot, spec.seed, t)
+        _store(slot.exp_avg, m, skip, m_noise)
+        _store(slot.exp_avg_sq, v, skip, v_noise)
+        if slot.max_exp_avg_sq is not None:
+            _store(slot.max_exp_avg_sq, peak, skip, v_noise)
+        if spec.write_weight:
+            w = w - fall
+            _store(slot.weight, w, skip, w_noise)
+            if slot.mirror is not None:
+                _store(slot.mirror, w, skip)
+        if spec.write_delta:
+            _store(grad, -fall, skip)
+        if slot.step is not None:
+            _store(slot.step, t, skip)
+
+
+def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+    wide = widest_dtype(tensors[0].device)
+    return sum_all(torch.stack([sum_all(tensor.to(wide).square()) for tensor in tensors]))

@@ -1,0 +1,189 @@
+"""Cross-entropy as `contract` states it. Inside this module the classes are on the last axis."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
+from ..labels import assert_on_device, bad_labels, label_error
+from ..memory import may_overlap
+from .sums import sum_all, sum_last
+
+
+class _Softmax(NamedTuple):
+    top: Tensor
+    rest: Tensor
+    depth: Tensor  # z - top
+
+    @property
+    def log_prob(self) -> Tensor:
+        return self.depth - self.rest.log1p()
+
+    @property
+    def logsumexp(self) -> Tensor:
+        return self.top + self.rest.log1p()
+
+
+class _Target(NamedTuple):
+    spread: Tensor  # q, but for
+    own: Tensor  # an index target's own term
+    live: Tensor
+    weight: Tensor  # r
+    share: Tensor  # of the mean's divisor
+
+
+def _transform(inputs: LossInputs, spec: LossSpec) -> Tensor:
+    z = inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
+    if spec.softcap is not None:
+        return spec.softcap * torch.tanh(z * (spec.logit_scale / spec.softcap))
+    return z * spec.logit_scale
+
+
+def _depth(z: Tensor, top: Tensor, spec: LossSpec) -> Tensor:
+    depth = z - top
+    if spec.floor is None:
+        return depth
+    # The floor changes the value and leaves the gradient alone.
+    through = depth.nan_to_num() - depth.detach().nan_to_num()
+    return torch.where(depth < spec.floor, spec.floor + through, depth)
+
+
+def _softmax(z: Tensor, spec: LossSpec) -> _Softmax:
+    if z.shape[-1] == 0:
+        zero = z.sum(-1, keepdim=True)
+        return _Softmax(zero, zero, z)
+    top, peak = z.max(-1, keepdim=True)
+    depth = _depth(z, top, spec)
+    is_peak = torch.arange(z.shape[-1], device=z.device) == peak
+    # The peak's depth is the constant 0. Saying so keeps autograd from adding and removing a 1.
+    depth = torch.where(is_peak, depth.detach(), depth)
+    return _Softmax(top, sum_last(torch.where(is_peak, depth, depth.exp())), depth)
+
+
+def _check_labels(labels: Tensor, live: Tensor, classes: int, spec: LossSpec) -> None:
+    if torch._C._are_functorch_transforms_active():
+        # vmap allows no branch on a value, but indexing checks its bounds.
+        index = torch.where(live, labels, 0).reshape(-1)
+        torch.zeros(1, device=labels.device).expand(classes).gather(0, index)
+    elif labels.device.type != "cpu" or torch.compiler.is_compiling() or is_fake(labels):
+        assert_on_device(~bad_labels(labels, classes, spec.ignore_index).any())
+    elif error := label_error(labels.squeeze(-1), classes, spec.ignore_index):
+        raise error
+
+
+def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
+    rows, classes = (*z.shape[:-1], 1), z.shape[-1]
+    ones = torch.ones(rows, dtype=z.dtype, device=z.device)
+    weight = ones if inputs.row_weight is None else inputs.row_weight.reshape(rows)
+    c: Tensor | float = 1.0
+    if inputs.class_weight is not None:
+        c = inputs.class_weight[spec.first_class : spec.first_class + classes]
+    if inputs.target.is_floating_point():
+        t = inputs.target.movedim(spec.dim, -1).to(z.dtype)
+        q = c * (spec.target_scale * t + spec.target_shift)
+        return _Target(q, torch.zeros_like(z), ones.bool(), weight, weight)
+
+    labels = inputs.target.reshape(rows)
+    live = ones.bool() if spec.ignore_index is None else labels != spec.ignore_index
+    _check_labels(labels, live, spec.total_classes or classes, spec)
+    is_label = torch.arange(classes, device=z.device) + spec.first_class == labels
+    one_hot = c * (is_label & live).to(z.dtype)
+    spread = (c * spec.target_shift * ones).expand(z.shape)
+    share = torch.where(live, weight * sum_last(one_hot), 0)
+    return _Target(spread, spec.target_scale * one_hot, live, weight, share)
+
+
+def _times(q: Tensor, x: Tensor) -> Tensor:
+    """q * x, with 0 * -inf = 0."""
+    return q * torch.where((q == 0) & x.isinf(), 0, x)
+
+
+def _reduce(
+    softmax: _Softmax, target: _Target, spec: LossSpec, normalizer: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    q = target.spread + target.own
+    losses = -sum_last(_times(q, softmax.log_prob))
+    if spec.z_loss:
+        losses = losses + spec.z_loss * softmax.logsumexp.square()
+    if spec.unit_mass:  # adds 0, and makes autograd agree with m = 1
+        losses = losses + (1 - sum_last(q)) * (softmax.logsumexp - softmax.logsumexp.detach())
+    losses = torch.where(target.live, target.weight, 0) * torch.where(target.live, losses, 0)
+    if spec.reduction == "none":
+        return losses.squeeze(-1).clone(memory_format=torch.contiguous_format), None
+    if spec.reduction == "sum":
+        return sum_all(losses).to(losses.dtype), None
+    divisor = sum_all(target.share) if normalizer is None else normalizer.clone()
+    return (sum_all(losses) / divisor).to(losses.dtype), divisor.to(losses.dtype)
+
+
+def differentiable_loss(inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None) -> Tensor:
+    """The loss alone, for autograd to differentiate to any order, in any of its inputs."""
+    z = _transform(inputs, spec)
+    target = _target(inputs, spec, z)
+    softmax = _softmax(torch.where(target.live, z, 0), spec)
+    return _reduce(softmax, target, spec, normalizer)[0]
+
+
+def loss_forward(
+    inputs: LossInputs,
+    spec: LossSpec,
+    normalizer: Tensor | None = None,
+    *,
+    stats: bool = False,
+    log_prob: bool = False,
+) -> LossOutputs:
+    z = _transform(inputs, spec)
+    softmax, target = _softmax(z, spec), _target(inputs, spec, z)
+    loss, divisor = _reduce(softmax, target, spec, normalizer)
+    saved = torch.stack([x.reshape(-1) for x in (*softmax[:2], sum_last(target.spread))])
+    outputs = LossOutputs(loss, saved, divisor)
+    if stats:
+        entropy = -sum_last(_times(softmax.log_prob.exp(), softmax.log_prob)).squeeze(-1)
+        # A softcap keeps the order, but would round distinct logits to a tie.
+        uncapped = _transform(inputs, spec._replace(softcap=None))
+        argmax = uncapped.argmax(-1) if z.shape[-1] else torch.zeros_like(entropy).long()
+        outputs = outputs._replace(entropy=entropy.contiguous(), argmax=argmax.contiguous())
+    if log_prob:
+        result = torch.empty_like(inputs.logits).copy_(softmax.log_prob.movedim(-1, spec.dim))
+        outputs = outputs._replace(log_prob=result)
+    return outputs
+
+
+def loss_backward(
+    inputs: LossInputs,
+    spec: LossSpec,
+    saved: Tensor | None,
+    upstream: Tensor,
+    divisor: Tensor | None,
+    *,
+    inplace: bool = False,
+) -> Tensor:
+    z = _transform(inputs, spec)
+    target = _target(inputs, spec, z)
+    rows = target.live.shape
+    if saved is None:
+        top = rest = spread = torch.zeros_like(target.weight)
+    else:
+        top, rest, spread = (row.view(rows) for row in saved)
+    softmax = _Softmax(top, rest, _depth(z, top, spec))
+    own = sum_last(target.own)
+    others = 1 - own if spec.unit_mass else spread  # m - own
+    pull = 2 * spec.z_loss * softmax.logsumexp if spec.z_loss else 0.0
+
+    p = softmax.depth.exp() / (1 + rest)
+    plain = (others + own + pull) * p - target.own - target.spread
+    # The same in terms of p - 1, which does not cancel where p is close to 1.
+    confident = (others + own + pull) * softmax.log_prob.expm1()
+    confident += (own - target.own) + (others - target.spread) + pull
+    grad = torch.where(p > 0.5, confident, plain)
+
+    factor = target.weight * (upstream.view(()) if upstream.numel() == 1 else upstream.view(rows))
+    grad *= spec.logit_scale * (factor if divisor is None else factor / divisor)
+    if spec.softcap is not None:
+        uncapped = _transform(inputs, spec._replace(softcap=None))
+        grad /= (uncapped / spec.softcap).cosh().square()
+    grad = torch.where(target.live, grad, 0).movedim(-1, spec.dim)
+    reuse = inplace and not may_overlap(inputs.logits)
+    return (inputs.logits if reuse else torch.empty_like(inputs.logits)).copy_(grad)

@@ -1,0 +1,153 @@
+"""Checks the arguments of PyTorch's cross-entropy, and puts them in the kernels' terms."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels.contract import FLOAT_DTYPES, LossSpec, working_dtype
+
+REDUCTIONS = ("mean", "sum", "none")
+LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class LossOptions(NamedTuple):
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    logit_scale: float
+    softcap: float | None
+    z_loss: float
+
+    def check(self) -> None:
+        if self.reduction not in REDUCTIONS:
+            raise ValueError(f"reduction is {self.reduction!r}: expected 'mean', 'sum' or 'none'")
+        if not isinstance(self.ignore_index, int) and not hasattr(self.ignore_index, "__index__"):
+            raise TypeError(f"ignore_index is {self.ignore_index!r}: expected an integer")
+        if not -(2**63) <= self.ignore_index < 2**63:
+            raise ValueError(f"ignore_index is {self.ignore_index}: expected a 64-bit integer")
+        if not 0 <= _number("label_smoothing", self.label_smoothing) <= 1:
+            raise ValueError(f"label_smoothing is {self.label_smoothing}: expected 0 to 1")
+        if not -math.inf < _number("logit_scale", self.logit_scale) < math.inf:
+            raise ValueError(f"logit_scale is {self.logit_scale}: expected a finite number")
+        if self.softcap is not None and not 0 < _number("softcap", self.softcap) < math.inf:
+            raise ValueError(f"softcap is {self.softcap}: expected None or a finite number above 0")
+        if not 0 <= _number("z_loss", self.z_loss) < math.inf:
+            raise ValueError(f"z_loss is {self.z_loss}: expected a finite number, at least 0")
+
+    def spec(self, dim: int, classes: int, dense: bool) -> LossSpec:
+        self.check()
+        if dense and self.ignore_index >= 0:
+            raise ValueError(
+                f"ignore_index is {self.ignore_index}, but target holds probabilities, not labels: "
+                "give those rows a sample_weight of 0 instead"
+            )
+        smoothing = float(self.label_smoothing)
+        return LossSpec(
+            dim,
+            self.reduction,
+            None if dense else int(self.ignore_index),
+            1.0 - smoothing,
+            smoothing / classes if smoothing and classes else 0.0,
+            float(self.logit_scale),
+            None if self.softcap is None else float(self.softcap),
+            float(self.z_loss),
+        )
+
+
+def _number(name: str, value: float) -> float:
+    # A tensor is refused: its gradient would be dropped in silence.
+    if not isinstance(value, (float, int, Real, torch.SymInt, torch.SymFloat)):
+        raise TypeError(f"{name} is a {type(value).__name__}: expected a Python number")
+    return value
+
+
+def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}: expected a torch.Tensor")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} is sparse or nested: expected a dense (strided) tensor")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}: expected the input's device, {device}")
+
+
+def check_floating(name: str, value: Tensor, device: torch.device | None = None) -> None:
+    check_tensor(name, value, device)
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}: expected float32, float64, bfloat16 or float16"
+        )
+
+
+def class_axis(dim: int | None, rank: int) -> int:
+    if rank == 0:
+        raise ValueError("input has no dimensions: expected at least a class axis")
+    if dim is None:
+        return min(1, rank - 1)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"dim is {dim}: expected {-rank} to {rank - 1} for an input of rank {rank}"
+        )
+    return int(dim) % rank
+
+
+def checked_target(
+    target: Tensor, shape: Sequence[int], dim: int, device: torch.device | None
+) -> Tensor:
+    """`shape` is the logits'."""
+    check_tensor("target", target, device)
+    if target.dtype in FLOAT_DTYPES:
+        if target.shape != tuple(shape):
+            raise ValueError(
+                f"target is {target.dtype} with shape {list(target.shape)}: expected "
+                f"probabilities of the logits' shape, {list(shape)}, or integer labels"
+            )
+        return target
+    if target.dtype not in LABEL_DTYPES:
+        raise TypeError(
+            f"target has dtype {target.dtype}: expected integer labels or floating probabilities"
+        )
+    rows = (*shape[:dim], *shape[dim + 1 :])
+    if target.shape != rows and not (rows == () and target.shape == (1,)):
+        raise ValueError(
+            f"target has shape {list(target.shape)}: expected {list(rows)}, a label for each row "
+            f"of logits {list(shape)} with classes on axis {dim}"
+        )
+    return target if target.dtype is torch.int64 else target.long()
+
+
+def checked_weight(
+    name: str, weight: Tensor | None, shape: Sequence[int], each: str, like: Tensor
+) -> Tensor | None:
+    if weight is None:
+        return None
+    check_tensor(name, weight, like.device)
+    if weight.is_complex():
+        raise TypeError(f"{name} has dtype {weight.dtype}: expected real numbers")
+    if weight.shape != tuple(shape):
+        raise ValueError(
+            f"{name} has shape {list(weight.shape)}: expected {list(shape)}, one for each {each}"
+        )
+    return weight.to(working_dtype(like.dtype))
+
+
+def checked_normalizer(
+    normalizer: float | Tensor | None, reduction: str, like: Tensor
+) -> Tensor | None:
+    if normalizer is None:
+        return None
+    if reduction != "mean":
+        raise ValueError(
+            f"normalizer replaces the mean's divisor, but reduction is {reduction!r}: "
+            "expected 'mean'"
+        )
+    dtype = working_dtype(like.dtype)
+    if not isinstance(normalizer, Tensor):
+        return torch.full((), _number("normalizer", normalizer), dtype=dtype, device=like.device)
+    if normalizer.numel() != 1:
+        raise ValueError(f"normalizer has shape {list(normalizer.shape)}: expected one element")
+    normalizer = normalizer.to(dtype).reshape(())
+    return normalizer.to(like.device, non_blocking=normalizer.is_cpu)

@@ -1,0 +1,162 @@
+"""`cross_entropy` and its module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dtensor import any_dtensor
+from .._kernels.contract import LossInputs
+from .arguments import (
+    LossOptions,
+    check_floating,
+    checked_normalizer,
+    checked_target,
+    checked_weight,
+    class_axis,
+)
+from .dispatch import fused_loss
+from .distributed import distributed_loss
+from .stats import stats_of
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    dim: int | None = None,
+    inplace_backward: bool = False,
+    sample_weight: Tensor | None = None,
+    normalizer: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    return_stats: bool = False,
+) -> Any:
+    """Softmax cross-entropy, as `torch.nn.functional.cross_entropy` computes it, but fused.
+
+    With z = softcap * tanh(logit_scale * input / softcap) and t the smoothed target, a row's loss is
+
+        sample_weight * (-sum(weight * t * log_softmax(z)) + z_loss * logsumexp(z)^2)
+
+    Unlike torch's, the loss of 16-bit logits is float32, and a class whose target is 0 adds 0 even
+    if its logit is -inf.
+
+    Args:
+        input: Logits of any rank and strides: float32, float64, bfloat16 or float16.
+        target: Integer labels (the input's shape without the class axis), or probabilities (the
+            input's shape).
+        weight: One weight a class.
+        ignore_index: Rows with this label have loss 0 and gradient 0, and do not count in a mean.
+        reduction: "mean", "sum" or "none". The mean divides by the sum of
+            `sample_weight * weight[label]` (of `sample_weight`, for probabilities).
+        label_smoothing: The share of the target that is spread evenly over the classes.
+        dim: The class axis. None is torch's: 1, or 0 for a vector.
+        inplace_backward: Let the gradient overwrite `input`. Saves its memory, but rules out a
+            second backward, and any later use of `input`.
+        sample_weight: One weight a row.
+        normalizer: Replaces the mean's divisor, as for a batch split into micro-batches.
+        logit_scale: Multiplies the logits.
+        softcap: Squashes the scaled logits into (-softcap, softcap).
+        z_loss: The weight of the penalty on logsumexp.
+        return_stats: Also return each row's logsumexp, entropy and argmax.
+
+    Returns:
+        The loss; or `(loss, LossStats)` with `return_stats`.
+
+    Example:
+        >>> logits = torch.tensor([[1.0, 2.0, 3.0], [1.0, 0.0, -1.0]])
+        >>> cross_entropy(logits, torch.tensor([2, -100]))
+        tensor(0.4076)
+    """
+    check_floating("input", input)
+    shape = input.shape
+    axis = class_axis(dim, len(shape))
+    target = checked_target(target, shape, axis, input.device)
+    options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    spec = options.spec(axis, shape[axis], target.is_floating_point())
+    if weight is not None:
+        weight = checked_weight("weight", weight, (shape[axis],), "class", input)
+    if sample_weight is not None:
+        rows = shape[:axis] + shape[axis + 1 :]
+        sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", input)
+    inputs = LossInputs(input, target, weight, sample_weight)
+    normalizer = checked_normalizer(normalizer, reduction, input)
+    if any_dtensor(*inputs, normalizer):
+        loss, stats = distributed_loss(inputs, spec, normalizer, return_stats, inplace_backward)
+        return (loss, stats) if return_stats else loss
+    outputs = fused_loss(inputs, spec, normalizer, stats=return_stats, inplace=inplace_backward)
+    return (outputs.loss, stats_of(outputs)) if return_stats else outputs.loss
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` on `cross_entropy`, with its options.
+
+    `sample_weight` and `normalizer` usually change with each batch, so a call may override them.
+    """
+
+    sample_weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        dim: int | None = None,
+        inplace_backward: bool = False,
+        sample_weight: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        return_stats: bool = False,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        LossOptions(
+            ignore_index, self.reduction, label_smoothing, logit_scale, softcap, z_loss
+        ).check()
+        self.register_buffer("sample_weight", sample_weight, persistent=False)
+        self.dim = dim
+        self.inplace_backward = inplace_backward
+        self.normalizer = normalizer
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.z_loss = z_loss
+        self.return_stats = return_stats
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        sample_weight: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+    ) -> Any:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            dim=self.dim,
+            inplace_backward=self.inplace_backward,
+            **call_options(self, sample_weight, normalizer),
+        )
+
+
+def call_options(
+    module: Any, sample_weight: Tensor | None, normalizer: float | Tensor | None
+) -> dict[str, Any]:
+    """The keyword arguments that both loss modules pass to their functions."""
+    return {
+        **{name: getattr(module, name) for name in LossOptions._fields},
+        "sample_weight": module.sample_weight if sample_weight is None else sample_weight,
+        "normalizer": module.normalizer if normalizer is None else normalizer,
+        "return_stats": module.return_stats,
+    }

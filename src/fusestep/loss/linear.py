@@ -1,0 +1,204 @@
+"""`linear_cross_entropy` and its module."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._dtensor import any_dtensor
+from .._kernels.contract import LossInputs, working_dtype
+from .arguments import (
+    LossOptions,
+    check_floating,
+    checked_normalizer,
+    checked_target,
+    checked_weight,
+)
+from .cross_entropy import call_options, cross_entropy
+from .distributed import distributed_linear_loss
+from .linear_chunks import Head
+from .linear_function import fused_linear_loss
+
+
+def gemm_dtype(input: Tensor, linear_weight: Tensor) -> torch.dtype:
+    dtype, device = torch.promote_types(input.dtype, linear_weight.dtype), input.device.type
+    if device != "cuda":
+        # Few CPUs multiply 16-bit matrices quickly, and only CUDA can sum them into float32.
+        return working_dtype(dtype)
+    if torch.is_autocast_enabled(device) and dtype is not torch.float64:
+        return torch.get_autocast_dtype(device)
+    return dtype
+
+
+def _check_head(input: Tensor, weight: Tensor, bias: Tensor | None, scratch: int | None) -> None:
+    check_floating("input", input)
+    check_floating("linear_weight", weight, input.device)
+    if input.ndim < 1 or weight.ndim < 2 or input.shape[-1] != weight.shape[-1]:
+        raise ValueError(
+            f"input has shape {list(input.shape)} and linear_weight {list(weight.shape)}: "
+            "expected (..., features) and (classes, features)"
+        )
+    if bias is not None:
+        check_floating("linear_bias", bias, input.device)
+        if bias.shape != weight.shape[:-1]:
+            raise ValueError(
+                f"linear_bias has shape {list(bias.shape)}: expected {list(weight.shape[:-1])}"
+            )
+    if scratch is not None and not (isinstance(scratch, int) and scratch > 0):
+        raise ValueError(f"max_scratch_bytes is {scratch!r}: expected None or an integer above 0")
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    max_scratch_bytes: int | None = None,
+    sample_weight: Tensor | None = None,
+    normalizer: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    return_stats: bool = False,
+) -> Any:
+    """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, dim=-1)`, in chunks.
+
+    The logits never exist whole, and ignored rows cost nothing. Options not listed here are
+    `cross_entropy`'s.
+
+    Args:
+        input: (..., features). It may be 16-bit while `linear_weight` is float32.
+        linear_weight: (classes, features). torch's (classes, d1, ..., features) is accepted, but
+            takes whole logits.
+        target: Labels (...), or probabilities (..., classes). With input on a GPU, labels may stay
+            on the CPU; only then can ignored rows be skipped there without a synchronisation.
+        linear_bias: (classes,).
+        ignore_index: None means -100.
+        max_scratch_bytes: Bounds the memory used beyond the gradients and their float32
+            accumulators. The default is 100 MiB on a CPU and 1 GiB elsewhere.
+
+    Example:
+        >>> hidden, head = torch.ones(2, 4), torch.zeros(10, 4)
+        >>> linear_cross_entropy(hidden, head, torch.tensor([3, -100]))
+        tensor(2.3026)
+    """
+    _check_head(input, linear_weight, linear_bias, max_scratch_bytes)
+    ignore_index = -100 if ignore_index is None else ignore_index
+    options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    head = Head(linear_weight, linear_bias, gemm_dtype(input, linear_weight), max_scratch_bytes)
+    if linear_weight.ndim > 2:
+        return cross_entropy(
+            _whole_logits(input, head),
+            target,
+            weight,
+            dim=input.ndim - 1,
+            sample_weight=sample_weight,
+            normalizer=normalizer,
+            return_stats=return_stats,
+            **options._asdict(),
+        )
+
+    rows, classes, axis = input.shape[:-1], linear_weight.shape[0], input.ndim - 1
+    labels_on_host = isinstance(target, Tensor) and target.is_cpu and not target.is_floating_point()
+    target = checked_target(
+        target, (*rows, classes), axis, None if labels_on_host else input.device
+    )
+    spec = options.spec(axis, classes, target.is_floating_point())
+    like = torch.empty(0, dtype=head.dtype, device=input.device)
+    inputs = LossInputs(
+        input,
+        target,
+        checked_weight("weight", weight, (classes,), "class", like),
+        checked_weight("sample_weight", sample_weight, rows, "row", like),
+    )
+    normalizer = checked_normalizer(normalizer, reduction, like)
+    sharded = any_dtensor(linear_weight, linear_bias, *inputs, normalizer)
+    run = distributed_linear_loss if sharded else fused_linear_loss
+    loss, stats = run(head, inputs, spec, normalizer, return_stats)
+    return (loss, stats) if return_stats else loss
+
+
+def _whole_logits(input: Tensor, head: Head) -> Tensor:
+    bias = None if head.bias is None else head.bias.flatten().to(head.dtype)
+    logits = F.linear(input.to(head.dtype), head.weight.flatten(0, -2).to(head.dtype), bias)
+    return logits.unflatten(-1, head.weight.shape[:-1])
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """A linear head, `self.linear`, and its loss: `linear_cross_entropy` as a module.
+
+    `sample_weight` and `normalizer` usually change with each batch, so a call may override them.
+    """
+
+    weight: Tensor | None
+    sample_weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        max_scratch_bytes: int | None = None,
+        sample_weight: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        return_stats: bool = False,
+    ) -> None:
+        super().__init__()
+        ignored = -100 if ignore_index is None else ignore_index
+        LossOptions(ignored, reduction, label_smoothing, logit_scale, softcap, z_loss).check()
+        self.num_classes = num_classes
+        self.out_features = tuple(out_features)
+        outputs = num_classes * math.prod(out_features)
+        self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
+        self.register_buffer("weight", weight)
+        self.register_buffer("sample_weight", sample_weight, persistent=False)
+        self.reduction = reduction
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.max_scratch_bytes = max_scratch_bytes
+        self.normalizer = normalizer
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.z_loss = z_loss
+        self.return_stats = return_stats
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        sample_weight: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+    ) -> Any:
+        head: Tensor = self.linear.weight
+        bias: Tensor | None = self.linear.bias
+        if self.out_features:
+            shape = (self.num_classes, *self.out_features)
+            head, bias = head.unflatten(0, shape), None if bias is None else bias.view(shape)
+        return linear_cross_entropy(
+            input,
+            head,
+            target,
+            linear_bias=bias,
+            weight=self.weight,
+            max_scratch_bytes=self.max_scratch_bytes,
+            **call_options(self, sample_weight, normalizer),
+        )

@@ -1,0 +1,66 @@
+"""Cross-entropy when each rank holds some of the classes. Ranks exchange a few numbers a row."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._kernels import backend_for
+from .._kernels.contract import LossInputs, LossOutputs, LossSpec
+from .row_weights import label_weights, live_rows
+
+
+def forward_over_shards(inputs: LossInputs, spec: LossSpec, group: Any, stats: bool) -> LossOutputs:
+    """The whole rows' losses, unreduced, and the `saved` that this shard's backward needs."""
+    logits, target, class_weight, row_weight = inputs
+    local_spec = spec._replace(reduction="none", z_loss=0.0)
+    local = backend_for(logits.device).loss_forward(
+        inputs._replace(row_weight=None), local_spec, stats=stats
+    )
+    top, rest, spread = local.saved.double()
+    live, own = torch.ones_like(top, dtype=torch.bool), torch.zeros_like(top)
+    classes = logits.shape[spec.dim]
+    if not target.is_floating_point():
+        labels = target.reshape(-1)
+        here = (labels >= spec.first_class) & (labels < spec.first_class + classes)
+        live = live_rows(labels, spec)
+        own = (label_weights(labels, class_weight, spec) * here).double() * spec.target_scale
+
+    # A shard with no classes, or only masked ones, has no softmax of its own, but the row may.
+    void = torch.ones_like(live)
+    if classes:
+        void = (top == -math.inf) & ~logits.select(spec.dim, 0).reshape(-1).isnan()
+    loss = local.loss.reshape(-1).double()
+    mine = [top.masked_fill(void, -math.inf), rest.masked_fill(void, 0), spread, own]
+    mine.append(loss.masked_fill(void, 0))
+    if local.entropy is not None and local.argmax is not None:
+        mine.append(local.entropy.reshape(-1).double().masked_fill(void, 0))
+        mine.append((local.argmax.reshape(-1) + spec.first_class).double())
+    gathered = [top.new_empty(len(mine), len(top)) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, torch.stack(mine), group=group)
+    tops, rests, spreads, owns, losses, *shard_stats = torch.stack(gathered, dim=1)
+
+    top, leader = tops.max(0)
+    heights = (tops - top).exp()
+    rest = (heights * rests).sum(0) + heights.scatter(0, leader[None], 0).sum(0)
+    gaps = (top - tops) + (rest.log1p() - rests.log1p())  # the row's logsumexp less the shard's
+    masses = spreads + owns
+    loss = (losses + torch.where(masses == 0, 0, masses * gaps)).sum(0)
+    if spec.z_loss:
+        loss += spec.z_loss * (top + rest.log1p()).square()
+    if row_weight is not None:
+        loss *= row_weight.reshape(-1)
+
+    def shaped(values: Tensor) -> Tensor:
+        return values.view_as(local.loss).to(local.loss.dtype)
+
+    saved = torch.stack([top, rest, spreads.sum(0) + (owns.sum(0) - own)]).to(local.saved.dtype)
+    outputs = LossOutputs(shaped(torch.where(live, loss, 0)), saved)
+    if not stats:
+        return outputs
+    entropies, argmaxes = shard_stats
+    entropy = torch.where(gaps == math.inf, 0, (-gaps).exp() * (entropies + gaps)).sum(0)
+    argmax = argmaxes.gather(0, leader[None]).long().view_as(local.loss)
+    return outputs._replace(entropy=shaped(entropy), argmax=argmax)

@@ -1,0 +1,5 @@
+"""Adam and AdamW, their state and their checkpoints."""
+
+from .adam import Adam, AdamW
+
+__all__ = ["Adam", "AdamW"]

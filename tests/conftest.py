@@ -1,0 +1,29 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+from fusestep._kernels import BACKENDS, use_backend
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[pytest.param(name, id=f"on_{name}") for name in BACKENDS])
+def backend(request):
+    """Runs the test on each back end. Without a GPU, Triton's interpreter stands in for one."""
+    if request.param == "gpu" and importlib.util.find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    on_gpu = request.param == "gpu" and torch.cuda.is_available()
+    with use_backend(request.param):
+        if on_gpu:
+            with torch.device("cuda"):
+                yield request.param
+        else:
+            yield request.param

@@ -1,0 +1,241 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from fusestep import LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
+from fusestep._kernels.contract import LossSpec
+from fusestep.loss import linear, linear_chunks
+from fusestep.loss.linear_function import chunks_op
+from tests.helpers import DTYPES, assert_ulps, torch_loss, working
+
+OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
+
+
+def problem(rows=(3, 7), width=9, classes=41, dtype=torch.float32):
+    shapes = [(*rows, width), (classes, width), (classes,)]
+    y = torch.randint(classes, rows)
+    y.view(-1)[::3] = -100
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes], y
+
+
+def ours(x, w, b, y, **options):
+    return linear_cross_entropy(x, w, y, linear_bias=b, **options)
+
+
+def unfused(x, w, b, y, max_scratch_bytes=None, **options):
+    return torch_loss(F.linear(x.double(), w.double(), b.double()), y, dim=-1, **options)
+
+
+def check(operands, y, function=ours, **options):
+    wide = [t.detach().double().requires_grad_() for t in operands]
+    loss, expected = function(*operands, y, **options), unfused(*wide, y, **options)
+    upstream = torch.randn_like(loss)
+    assert loss.dtype == working(operands[1].dtype)
+    assert_ulps(loss, expected, 16, scale=1)
+    grads = torch.autograd.grad(loss, operands, upstream)
+    for grad, want in zip(
+        grads, torch.autograd.grad(expected, wide, upstream.double()), strict=True
+    ):
+        if grad.dtype.itemsize == 2:
+            assert_ulps(grad, want, 0.51, scale=want.abs().max() * 4e-3)
+        else:
+            assert_ulps(grad, want, 16, scale=want.abs().max())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_dtypes_in_several_chunks(backend, dtype, reduction, monkeypatch):
+    monkeypatch.setattr(linear, "gemm_dtype", lambda x, w: working(w.dtype))
+    check(*problem(dtype=dtype), reduction=reduction, max_scratch_bytes=4000)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_every_option(backend, dense, reduction):
+    operands, y = problem()
+    y = torch.rand(3, 7, 41).softmax(-1) if dense else y
+    weights = {"weight": torch.rand(41), "sample_weight": torch.rand(3, 7)}
+    check(operands, y, reduction=reduction, max_scratch_bytes=4000, **weights, **OPTIONS)
+
+
+def test_other_shapes_and_a_normalizer():
+    check(*problem(rows=(2,)), normalizer=5)
+    check(problem(rows=())[0], torch.tensor(4))
+    (x, w, b), y = problem()
+    check([x.detach().bfloat16().requires_grad_(), w, b], y)
+    check([x.transpose(0, 1), w.T.contiguous().T, b], y.T)
+
+
+def test_stats_cover_ignored_rows():
+    operands, y = problem()
+    _, stats = ours(*operands, y, return_stats=True, max_scratch_bytes=2000, softcap=9.0)
+    _, expected = cross_entropy(F.linear(*operands), y, dim=-1, return_stats=True, softcap=9.0)
+    torch.testing.assert_close(stats, expected)
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_nothing_to_learn(rows):
+    operands, y = problem((rows,))
+    loss = ours(*operands, y.fill_(-100))
+    assert loss.isnan()
+    assert not any(grad.any() for grad in torch.autograd.grad(loss, operands))
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The multiply-adds of each GEMM."""
+    sizes, multiply = [], linear_chunks._multiply
+
+    def counted(out, a, b, add):
+        sizes.append(out.numel() * len(b))
+        multiply(out, a, b, add=add)
+
+    monkeypatch.setattr(linear_chunks, "_multiply", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=2)))
+def test_only_live_rows_and_wanted_gradients_cost_gemms(products, needs):
+    operands, y = problem()
+    wanted = [t.requires_grad_(need) for t, need in zip(operands, (*needs, True), strict=True)]
+    wanted = [t for t in wanted if t.requires_grad]
+    with FlopCounterMode(display=False):  # any dispatch mode must be harmless
+        grads = torch.autograd.grad(ours(*operands, y), wanted)
+    one = 14 * 9 * 41
+    assert sum(products) == (1 + sum(needs)) * one
+    torch.testing.assert_close(grads, torch.autograd.grad(unfused(*operands, y), wanted))
+    products.clear()
+    with torch.no_grad():
+        ours(*operands, y)
+    assert sum(products) == one
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_backward_twice_and_to_second_order(reduction):
+    operands, y = problem((4,), 3, 5, torch.float64)
+
+    def function(*operands):
+        return ours(*operands, y, reduction=reduction, **OPTIONS)
+
+    assert torch.autograd.gradcheck(function, operands, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, operands)
+
+
+def test_learned_sample_weights_and_torch_func():
+    operands, y = problem()
+    weights = torch.rand(3, 7, requires_grad=True)
+    a, b = (
+        torch.autograd.grad(f(*operands, y, sample_weight=weights), weights)
+        for f in (ours, unfused)
+    )
+    torch.testing.assert_close(a, b)
+    torch.testing.assert_close(*(torch.func.grad(f, 1)(*operands, y) for f in (ours, unfused)))
+
+
+@pytest.fixture(params=["float32 GEMMs", "16-bit GEMMs"])
+def gemms(request, monkeypatch):
+    """The second is the arithmetic that a GPU uses."""
+    if request.param == "16-bit GEMMs":
+        monkeypatch.setattr(linear, "gemm_dtype", lambda x, w: x.dtype)
+
+
+def relative_errors(function, operands, y, scale=1.0, **options):
+    wide = [t.detach().double().requires_grad_() for t in operands]
+    exact = torch.autograd.grad(unfused(*wide, y) * scale, wide)
+    grads = torch.autograd.grad(function(*operands, y, **options) * scale, operands)
+    return torch.stack([(g - e).norm() / e.norm() for g, e in zip(grads, exact, strict=True)])
+
+
+def stock(x, w, b, y):
+    return F.cross_entropy(F.linear(x, w, b).float(), y)
+
+
+def test_error_does_not_grow_with_the_number_of_chunks(gemms):
+    operands, y = problem((4096,), 8, 64, torch.bfloat16)
+    whole, chunked = (relative_errors(ours, operands, y, max_scratch_bytes=n) for n in (None, 2200))
+    assert (chunked <= whole * 1.01).all()
+    assert (chunked <= relative_errors(stock, operands, y) * 1.1).all()
+
+
+def test_float16_gradients_do_not_underflow_before_the_loss_scale(gemms):
+    operands, y = problem((512,), 8, 256, torch.float16)
+    operands[1].data *= 1e-3
+    assert relative_errors(ours, operands, y, scale=4096.0).max() < 4e-4
+
+
+def test_no_gradient_term_is_dropped(gemms):
+    operands, y = problem((16,), 8, 50_000, torch.float16)
+    operands[1].data *= 1e-2
+    operands[2].data.zero_()
+    grad = torch.autograd.grad(ours(*operands, y.clamp(max=9)) * 2**16, operands[1])[0][10:]
+    wide = [t.detach().double().requires_grad_() for t in operands]
+    exact = torch.autograd.grad(unfused(*wide, y.clamp(max=9)) * 2**16, wide[1])[0][10:]
+    assert_ulps(grad, exact, 1, scale=exact.abs().max())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scratch_stays_within_its_budget(dtype):
+    operands, y = problem((600,), 64, 8000, dtype)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        ours(*operands, y, max_scratch_bytes=1 << 20)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    peak = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    assert 0.5 < (peak - sum(4 * t.numel() for t in operands)) / 2**20 <= 1
+
+
+def test_autocast(backend):
+    operands, y = problem()
+    with torch.autocast(y.device.type, torch.bfloat16):
+        loss = ours(*operands, y)
+    assert loss.dtype == torch.float32
+    torch.testing.assert_close(loss.double(), unfused(*operands, y), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize(("reduction", "compiler"), [("mean", "inductor"), ("none", "aot_eager")])
+def test_compiles_as_one_graph(reduction, compiler):
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend=compiler)
+    check(*problem(), compiled, reduction=reduction, **OPTIONS)
+    if compiler == "aot_eager":
+        check(*problem((2, 5)), compiled, reduction="mean")
+
+
+def test_opcheck():
+    (x, w, b), y = problem((5,))
+    head = (w.detach(), b.detach(), torch.float32, None, "")
+    inputs = (x.detach(), y, None, None)
+    torch.library.opcheck(
+        chunks_op, (*head, *inputs, None, [True] * 3, True, *LossSpec(1, "sum", -100))
+    )
+
+
+@pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyLoss"), reason="new in torch 2.13")
+@pytest.mark.parametrize("out_features", [(), (2, 3)])
+def test_module_matches_torchs(out_features):
+    options = {"out_features": out_features, "label_smoothing": 0.1, "weight": torch.rand(11)}
+    module, theirs = (
+        m(6, 11, **options) for m in (LinearCrossEntropyLoss, torch.nn.LinearCrossEntropyLoss)
+    )
+    module.load_state_dict(theirs.state_dict())
+    x, y = torch.randn(5, 6), torch.randint(11, (5, *out_features))
+    torch.testing.assert_close(module(x, y), theirs(x, y))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"linear_weight": torch.ones(5, 4)}, ValueError, r"linear_weight \[5, 4\]"),
+        ({"linear_bias": torch.ones(4)}, ValueError, r"linear_bias has shape \[4\]"),
+        ({"target": torch.tensor([0, 5])}, IndexError, r"label 5 at position \[1\]"),
+        ({"target": torch.tensor([0])}, ValueError, r"target has shape \[1\]"),
+        ({"max_scratch_bytes": 10}, ValueError, "max_scratch_bytes is 10: expected at least"),
+        ({"max_scratch_bytes": 0}, ValueError, "max_scratch_bytes is 0"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    arguments = {"input": torch.ones(2, 3), "linear_weight": torch.ones(5, 3)}
+    with pytest.raises(error, match=message):
+        linear_cross_entropy(**{**arguments, "target": torch.tensor([0, 1]), **change})
