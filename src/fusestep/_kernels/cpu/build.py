@@ -23,12 +23,12 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 # Held across a fork, or a child would inherit numba's and LLVM's locks with no thread to free them.
 _compiling = threading.RLock()
+_forking = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
-    )
+    for lock in (_compiling, _forking):  # a fork takes them in the opposite order
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
 
 
 class Kernel(NamedTuple):
@@ -47,6 +47,10 @@ def kernel(name: str, variant: Hashable = None) -> Kernel:
         with _compiling:
             if key not in _loaded:
                 _loaded[key] = _load_or_compile(name, variant)
+        # A fork that waited for the compile goes first. It would otherwise catch this thread in its
+        # next torch call, which may hold a lock of its own.
+        with _forking:
+            pass
     return _loaded[key]
 
 
