@@ -1,7 +1,10 @@
 """Sums that do not depend on the number of threads."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+_RUN = 1 << 14
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
@@ -10,9 +13,9 @@ def widest_dtype(device: torch.device) -> torch.dtype:
 
 def sum_last(x: Tensor) -> Tensor:
     """Over the last axis, which is kept."""
-    if x.device.type == "cpu" and x.shape[-1] > 0 and x.shape[:-1].numel() == 1:
-        # `sum` would split a lone row between threads; `cumsum` is serial, and adds in float64.
-        return x.cumsum(-1)[..., -1:].clone()
+    # On a CPU, `sum` splits a lone long row between threads, but never one of several rows.
+    while x.is_cpu and x.shape[-1] > _RUN and x.shape[:-1].numel() == 1:
+        x = F.pad(x, (0, -x.shape[-1] % _RUN)).unflatten(-1, (-1, _RUN)).sum(-1)
     return x.sum(-1, keepdim=True)
 
 

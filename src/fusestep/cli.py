@@ -1,0 +1,129 @@
+"""The `fusestep` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from . import __version__
+from ._extras import MissingExtra
+from ._kernels import BACKENDS
+
+
+def _check(options: argparse.Namespace) -> int:
+    from .check import run_checks
+
+    return run_checks(options.backend)
+
+
+def _bench(options: argparse.Namespace) -> int:
+    from .bench.command import run_benchmarks
+
+    return run_benchmarks(options)
+
+
+def _parity(options: argparse.Namespace) -> int:
+    from .parity.report import run_and_report
+    from .parity.settings import Settings
+    from .parity.sources import config_lines
+
+    files = options.files or ([] if options.config else ["-"])
+    if files == ["-"] and not options.files and sys.stdin.isatty():
+        raise ValueError("no config lines: give files, --config LINE, or standard input")
+    sources = [("--config", os.fsencode("\n".join(options.config)))]
+    for name in files:
+        sources.append(
+            ("stdin", sys.stdin.buffer.read()) if name == "-" else (name, Path(name).read_bytes())
+        )
+    lines = [line for source in sources for line in config_lines(*source)]
+    settings = Settings(
+        options.seed, options.atol, options.rtol, int(options.max_elements), options.timeout
+    )
+    return run_and_report(lines, settings, options.log_dir, options.json)
+
+
+def _convert(options: argparse.Namespace) -> int:
+    from .parity.calls import bind
+    from .parity.parser import parse
+
+    try:
+        print(bind(parse(options.line)).source(options.emulate), end="")
+    except TypeError as error:
+        raise ValueError(error) from None
+    return 0
+
+
+def _at_least(lowest: float, kind: Callable[[str], float] = float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not lowest <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a finite number, at least {lowest}")
+        return kind(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fusestep", description="Fused cross-entropy and Adam.")
+    parser.add_argument("--version", action="version", version=f"fusestep {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[..., int], summary: str) -> Callable[..., object]:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser.add_argument
+
+    add = command("check", _check, "Run each kernel against float64.")
+    add("--backend", choices=BACKENDS, help="default: cpu, and gpu if there is one")
+
+    add = command("bench", _bench, "Time fusestep beside its peers.")
+    add(
+        "filters",
+        nargs="*",
+        metavar="FILTER",
+        help="run the cases whose names contain one of these",
+    )
+    add("--list", action="store_true", help="name the cases and stop")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    add("--repeats", type=_at_least(1, int), default=9, help="timed rounds (default: 9)")
+    add("--threads", type=_at_least(1, int), help="default: torch's")
+    add("--scale", type=_at_least(1e-6), default=1.0, help="multiply rows and parameters by this")
+    add("--no-compile", action="store_true", help="leave out torch.compile, which needs a compiler")
+    add("--paddle", metavar="PYTHON", help="an interpreter that has paddlepaddle")
+    add("--onnxruntime", metavar="PYTHON", help="an interpreter that has onnxruntime-training-cpu")
+    add("--plot", type=Path, metavar="FILE", help="also draw the ratios (.png, .svg, .pdf)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+
+    add = command("parity", _parity, "Compare Paddle with the converter and the fused dialect.")
+    add(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="PaddleAPITest config lines (default: standard input)",
+    )
+    add("--config", action="append", default=[], metavar="LINE", help="a line; may be repeated")
+    add("--atol", type=_at_least(0), help="absolute tolerance (default: by dtype)")
+    add("--rtol", type=_at_least(0), help="relative tolerance (default: by dtype)")
+    add("--max-elements", type=_at_least(0), default=1e7, help="skip larger lines (default: 1e7)")
+    add("--seed", type=int, default=0)
+    add("--timeout", type=_at_least(1e-3), default=120.0, help="seconds a line (default: 120)")
+    add("--log-dir", type=Path, help="keep a file for each verdict here, and resume from it")
+    add("--json", action="store_true", help="print JSON instead of a table")
+
+    add = command("convert", _convert, "Print a Paddle call as plain PyTorch.")
+    add("line", metavar="LINE", help="a PaddleAPITest config line")
+    add("--emulate", choices=("cpu", "gpu"), help="default: follow the input's device")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status is 0 for success, 1 for a failed check and 2 for bad input."""
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options)
+    except (ValueError, OSError, MissingExtra) as error:
+        print(f"fusestep: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

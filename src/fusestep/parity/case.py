@@ -1,0 +1,165 @@
+"""Runs one call on the three sides. It imports Paddle, so only the worker process imports it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+import torch
+
+from .. import paddle as dialect
+from .calls import Call
+from .compare import DEFAULT_TOLERANCES, Tolerance, compare, largest_error
+from .exact import evaluate
+from .inputs import draw, generator_for
+from .settings import Settings
+from .verdicts import Outcome, Verdict
+
+Arrays = dict[str, np.ndarray]
+Upstream = Callable[[tuple[int, ...], str], np.ndarray]
+
+paddle.set_device("cpu")
+
+
+class _ConversionError(Exception):
+    pass
+
+
+def _run_paddle(call: Call, arrays: Arrays, upstream: Upstream) -> Arrays:
+    x, *others = (paddle.to_tensor(array) for array in arrays.values())
+    x.stop_gradient = False
+    result = getattr(paddle.nn.functional, call.function)(x, *others, **call.options)
+    loss, *softmax = result if isinstance(result, tuple) else (result,)
+    found = {"loss": loss.numpy(), **{"softmax": p.numpy() for p in softmax}}
+    loss.backward(paddle.to_tensor(upstream(found["loss"].shape, found["loss"].dtype.name)))
+    return {**found, "gradient": x.grad.numpy()}
+
+
+def _run_torch(
+    function: Callable[..., Any], call: Call, arrays: Arrays, upstream: Upstream
+) -> Arrays:
+    tensors = []
+    for name, array in arrays.items():
+        tensor = torch.from_numpy(array.copy())
+        spaced = call.tensors[name].contiguous is False
+        tensors.append(torch.stack([tensor, tensor], -1)[..., 0] if spaced else tensor)
+    x = tensors[0].requires_grad_()
+    result = function(*tensors)
+    loss, *softmax = result if isinstance(result, tuple) else (result,)
+    found = {"loss": loss.detach().numpy(), **{"softmax": p.detach().numpy() for p in softmax}}
+    weights = torch.from_numpy(upstream(found["loss"].shape, found["loss"].dtype.name))
+    return {**found, "gradient": torch.autograd.grad(loss, x, weights)[0].numpy()}
+
+
+def _converted(call: Call, settings: Settings) -> Callable[..., Any]:
+    try:
+        namespace: dict[str, Any] = {}
+        exec(settings.convert(call), namespace)  # the converter's own text, never the config's
+        return namespace[call.function]
+    except Exception as error:
+        raise _ConversionError(error) from None
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def run_case(call: Call, settings: Settings) -> Outcome:
+    random = generator_for(call, settings.seed)
+    try:
+        arrays = draw(call, random)
+    except (ValueError, TypeError, OverflowError) as error:
+        return Outcome(Verdict.INPUT_ERROR, _summary(error))
+    upstream_seed = random.integers(2**63)
+
+    def upstream(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        values = np.random.default_rng(upstream_seed).uniform(-1, 1, shape)
+        return np.asarray(values + np.sign(values) * 0.1, dtype)
+
+    def fused(*tensors: torch.Tensor) -> Any:
+        return getattr(dialect, call.function)(*tensors, **call.options)
+
+    runs = {
+        "Paddle": lambda: _run_paddle(call, arrays, upstream),
+        "converted": lambda: _run_torch(_converted(call, settings), call, arrays, upstream),
+        "fused": lambda: _run_torch(fused, call, arrays, upstream),
+    }
+    results: dict[str, Arrays] = {}
+    refusals: dict[str, Exception] = {}
+    for side, run in runs.items():
+        try:
+            results[side] = run()
+        except Exception as error:
+            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+                return Outcome(Verdict.OUT_OF_MEMORY, f"{side}: {_summary(error)}")
+            refusals[side] = error
+    if refusals:
+        return _judge_refusals(refusals, list(results))
+    loss = results["Paddle"]["loss"]
+    with np.errstate(all="ignore"):
+        return _judge_results(
+            call, arrays, upstream(loss.shape, loss.dtype.name), results, settings
+        )
+
+
+def _judge_refusals(refusals: dict[str, Exception], accepted: list[str]) -> Outcome:
+    side, error = next(iter(refusals.items()))
+    if not accepted:
+        return Outcome(Verdict.ALL_REJECTED, _summary(refusals["fused"]))
+    verdict = Verdict.PADDLE_ERROR if side == "Paddle" else Verdict.TORCH_ERROR
+    if isinstance(error, _ConversionError):
+        verdict, error = Verdict.CONVERSION_FAILED, error.args[0]
+    return Outcome(verdict, f"{' and '.join(accepted)} ran, but {side} raised {_summary(error)}")
+
+
+def _judge_results(
+    call: Call, arrays: Arrays, upstream: np.ndarray, results: dict[str, Arrays], settings: Settings
+) -> Outcome:
+    expected = results.pop("Paddle")
+    x, options = arrays["input"], dict(call.options)
+    if call.function == "softmax_with_cross_entropy":
+        options["reduction"] = "none"
+    mean = options.get("reduction", "mean") == "mean"
+    classes = x.shape[options.get("axis", -1)]
+    # With no classes, Paddle's losses for hard labels are uninitialised memory.
+    undefined = classes == 0 and not mean and arrays["label"].dtype.kind == "i"
+    floats = [a.dtype for name, a in arrays.items() if name != "label"]
+    default = DEFAULT_TOLERANCES[min(floats, key=lambda dtype: dtype.itemsize).name]
+    gradient_size = np.abs(upstream).max(initial=0) / (
+        max(x.size // max(classes, 1), 1) if mean else 1
+    )
+    finite = np.nan_to_num(expected["gradient"], posinf=0, neginf=0)
+    sizes = {"gradient": max(gradient_size, np.abs(finite).max(initial=0))}
+
+    outcome, problems = Outcome(Verdict.PASS), []
+    for side, result in results.items():
+        for name, want in expected.items():
+            got = result.get(name)
+            if got is None or (got.shape, got.dtype) != (want.shape, want.dtype):
+                described = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
+                problems.append(
+                    f"{side} {name} is {described}, Paddle's {want.dtype}{list(want.shape)}"
+                )
+                continue
+            if undefined and name == "loss":
+                continue
+            limit = Tolerance(
+                default.atol * sizes.get(name, 1) if settings.atol is None else settings.atol,
+                default.rtol if settings.rtol is None else settings.rtol,
+            )
+            agree, errors = compare(got, want, limit)
+            outcome.errors[f"{side} {name}"] = errors
+            if not agree:
+                problem = f"{side} {name} differs by {errors['abs']:.3g} "
+                problem += f"(relative {errors['rel']:.3g}, {errors['ulp']:.3g} ULP)"
+                if x.size:
+                    exact = evaluate(x, arrays["label"], arrays.get("weight"), upstream, options)[
+                        name
+                    ]
+                    gaps = {"Paddle": largest_error(want, exact), side: largest_error(got, exact)}
+                    nearer, farther = sorted(gaps, key=gaps.__getitem__)
+                    problem += f"; {nearer} is nearer float64 ({gaps[nearer]:.3g} against {gaps[farther]:.3g})"
+                problems.append(problem)
+    if problems:
+        outcome.verdict, outcome.detail = Verdict.ACCURACY_ERROR, "\n".join(problems)
+    return outcome
