@@ -1,0 +1,260 @@
+"""`patch` and `unpatch`.
+
+The model's own forward runs unchanged. For the length of one call with labels, its head computes
+the loss instead of the logits, and its `loss_function` hands that loss over. The work must happen
+inside the head's forward, because FSDP frees the head's weight when that returns.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from .._kernels.memory import PLAIN_TYPES
+from ..loss import cross_entropy, linear_cross_entropy
+from .probe import Transform, probe
+
+LOSS_OPTIONS = (
+    "weight",
+    "ignore_index",
+    "label_smoothing",
+    "logit_scale",
+    "softcap",
+    "z_loss",
+    "max_scratch_bytes",
+)
+_ATTRIBUTE = "_fusestep_patch"
+
+
+@dataclass
+class _Patch:
+    options: dict[str, Any]
+    transform: Transform | None  # the model's and the user's together, if the kernels can do that
+    fuse_in_eval: bool = False
+    warned: bool = False
+
+    @torch._disable_dynamo
+    def warn_once(self, message: str) -> None:
+        if not self.warned:
+            self.warned = True
+            warnings.warn(f"fusestep: {message}", stacklevel=2)
+
+
+def causal_lm(model: Any) -> Any:
+    """The transformers model inside a peft, DDP or compiled wrapper; None if it is not a causal LM."""
+    while not isinstance(model, PreTrainedModel):
+        if hasattr(type(model), "get_base_model"):
+            model = model.get_base_model()
+        elif isinstance(model, nn.Module) and (
+            inner := {"module", "_orig_mod"} & model._modules.keys()
+        ):
+            model = model._modules[inner.pop()]
+        else:
+            return None
+    by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
+    is_causal = (
+        vars(model).get("_loss_function", by_type) is ForCausalLMLoss
+        and model.can_generate()
+        and not model.config.is_encoder_decoder
+        and "labels" in inspect.signature(type(model).forward).parameters
+        and model.get_output_embeddings() is not None
+    )
+    return model if is_causal else None
+
+
+def is_patched(model: Any) -> bool:
+    return _ATTRIBUTE in vars(causal_lm(model) or model)
+
+
+def patch(model: Any, **loss_options: Any) -> Any:
+    """Make a transformers causal LM compute its training loss without building the logits.
+
+    In training mode, a call with labels then returns `logits=None`. All other calls get real logits.
+    Patching again replaces the options.
+
+    Args:
+        model: The model, perhaps inside a peft or DDP wrapper. It is changed in place, and returned.
+        **loss_options: Of `linear_cross_entropy`: `weight`, `ignore_index`, `label_smoothing`,
+            `z_loss`, `max_scratch_bytes`; and `logit_scale` and `softcap`, applied after the
+            model's own.
+    """
+    lm = causal_lm(model)
+    if lm is None:
+        raise TypeError(
+            f"model is a {type(model).__name__}: expected a transformers causal language model "
+            "with its standard loss_function"
+        )
+    if unknown := loss_options.keys() - set(LOSS_OPTIONS):
+        raise TypeError(f"patch got the options {sorted(unknown)}: expected some of {LOSS_OPTIONS}")
+    blank = torch.zeros(1, 1, device="cpu")
+    scalars = {k: v for k, v in loss_options.items() if k not in ("weight", "max_scratch_bytes")}
+    linear_cross_entropy(blank[:0], blank, blank[0, :0].long(), **scalars)  # checks their values
+
+    findings = probe(lm, lm.get_output_embeddings())
+    if not findings.uses_loss_function:
+        problem = f"{type(lm).__name__} computes its loss in its own way"
+        if loss_options:
+            raise ValueError(f"{problem}, so the options {sorted(loss_options)} cannot be applied")
+        warnings.warn(f"fusestep: {problem}, and is left as it is", stacklevel=2)
+        return model
+    vars(lm)[_ATTRIBUTE] = _Patch(loss_options, _combined(findings.transform, loss_options))
+    current = vars(lm).get("forward")
+    if getattr(current, "func", None) is not _forward:
+        # A partial of the model survives deepcopy and pickle, and peft calls `forward` directly.
+        wrapper: Any = functools.partial(_forward, lm, current)
+        wrapper.__signature__ = inspect.signature(lm.forward)
+        lm.forward = wrapper
+    return model
+
+
+def unpatch(model: Any) -> Any:
+    """Undo `patch`. A model that is not patched is left alone."""
+    attributes = vars(causal_lm(model) or model)
+    attributes.pop(_ATTRIBUTE, None)  # a wrapper that others have since wrapped now does nothing
+    if getattr(attributes.get("forward"), "func", None) is _forward:
+        previous = attributes.pop("forward").args[1]
+        if previous is not None:
+            attributes["forward"] = previous
+    return model
+
+
+@contextmanager
+def loss_only(model: Any) -> Iterator[None]:
+    """Fuse in evaluation too, for a caller that will not look at the logits."""
+    state = vars(causal_lm(model) or model).get(_ATTRIBUTE) or _Patch({}, None)
+    state.fuse_in_eval = True
+    try:
+        yield
+    finally:
+        state.fuse_in_eval = False
+
+
+def _combined(own: Transform | None, options: dict[str, Any]) -> Transform | None:
+    asked = Transform(options.get("logit_scale", 1.0), options.get("softcap"))
+    if own is None or asked == Transform():
+        return own
+    return (
+        asked._replace(logit_scale=own.logit_scale * asked.logit_scale)
+        if own.softcap is None
+        else None
+    )
+
+
+def _obstacle(head: nn.Module, state: _Patch) -> str | None:
+    """Asked at every call, since an adapter may be added after the patch."""
+    if state.transform is None:
+        return "the model does something between its head and its loss that the kernels do not"
+    if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
+        return (
+            f"the head ({type(head).__name__}) is wrapped or adapted, and no longer a plain Linear"
+        )
+    hooks = [*head._forward_hooks.values(), *head._backward_hooks.values()]
+    for hook in (*hooks, *head._backward_pre_hooks.values()):
+        if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+            return "the head has a hook that expects real logits"
+    return None
+
+
+@contextmanager
+def _overridden(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    attributes = module.__dict__
+    previous = attributes.get(name)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if previous is None:
+            del attributes[name]
+        else:
+            attributes[name] = previous
+
+
+class _Call:
+    """One forward with labels."""
+
+    def __init__(self, state: _Patch, head: Any, labels: Tensor, kwargs: dict[str, Any]) -> None:
+        self.state, self.head, self.labels = state, head, labels
+        self.shift_labels = kwargs.get("shift_labels")
+        self.options = {**state.options, "normalizer": kwargs.get("num_items_in_batch")}
+        self.options["ignore_index"] = kwargs.get(
+            "ignore_index", state.options.get("ignore_index", -100)
+        )
+        self.loss: Tensor | None = None
+
+    def _targets(self, labels: Tensor, shift_labels: Tensor | None) -> Tensor:
+        if shift_labels is None:
+            shift_labels = F.pad(labels[..., 1:], (0, 1), value=self.options["ignore_index"])
+        return shift_labels.reshape(-1)
+
+    def _options_on(self, device: torch.device) -> dict[str, Any]:
+        weight = self.options.get("weight")
+        return self.options if weight is None else {**self.options, "weight": weight.to(device)}
+
+    def head_forward(self, hidden: Tensor) -> Tensor:
+        head, transform = self.head, self.state.transform
+        assert transform is not None
+        if type(head.weight) not in PLAIN_TYPES and not torch.compiler.is_compiling():
+            self.state.warn_once(_fallback(f"the head's weight is a {type(head.weight).__name__}"))
+            return F.linear(hidden, head.weight, head.bias)
+        targets = self._targets(self.labels, self.shift_labels)
+        self.loss = (
+            linear_cross_entropy(
+                hidden.flatten(0, -2),
+                head.weight,
+                targets if targets.is_cpu else targets.to(hidden.device),
+                linear_bias=head.bias,
+                **{**self._options_on(hidden.device), **transform._asdict()},
+            )
+            .view(1, 1, 1)
+            .clone()
+        )
+        # FSDP hooks its backward on this very tensor. What the model makes of it is thrown away.
+        return self.loss
+
+    def loss_function(self, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.loss is not None:
+            return self.loss.sum()
+        options = {
+            k: v for k, v in self._options_on(logits.device).items() if k != "max_scratch_bytes"
+        }
+        targets = self._targets(labels, kwargs.get("shift_labels", self.shift_labels))
+        return cross_entropy(logits.flatten(0, -2), targets.to(logits.device), **options)
+
+
+def _fallback(reason: str) -> str:
+    return f"{reason}, so the loss is computed from real logits: still fused, but with more memory"
+
+
+def _forward(model: Any, previous: Any, /, *args: Any, **kwargs: Any) -> Any:
+    forward = previous or functools.partial(type(model).forward, model)
+    state, labels = vars(model).get(_ATTRIBUTE), kwargs.get("labels")
+    if state is not None and labels is None and len(args) > 1:
+        labels = inspect.signature(type(model).forward).bind(model, *args).arguments.get("labels")
+    if state is None or labels is None:
+        return forward(*args, **kwargs)
+
+    head = model.get_output_embeddings()
+    call = _Call(state, head, labels, kwargs)
+    with ExitStack() as overrides:
+        overrides.enter_context(_overridden(model, "_loss_function", call.loss_function))
+        if model.training or state.fuse_in_eval:
+            if reason := _obstacle(head, state):
+                state.warn_once(_fallback(reason))
+            else:
+                overrides.enter_context(_overridden(head, "forward", call.head_forward))
+        outputs = forward(*args, **kwargs)
+    if call.loss is None:
+        return outputs
+    if isinstance(outputs, tuple):  # the logits come after the losses
+        position = next(i for i, value in enumerate(outputs) if getattr(value, "ndim", 0) == 3)
+        return (*outputs[:position], None, *outputs[position + 1 :])
+    return type(outputs)(**{**outputs, "logits": None})
