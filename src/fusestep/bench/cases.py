@@ -1,0 +1,63 @@
+"""The benchmark's cases, by name."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import bfloat16
+
+from .timing import Workload
+from .workloads import Setup, adamw, linear_loss, loss, onnxruntime_loss
+
+Cases = dict[str, Callable[[Setup], Workload]]
+_STOCHASTIC = {"dtype": bfloat16, "weight_update": "stochastic", "state_dtype": bfloat16}
+_MASTERS = {"dtype": bfloat16, "max_grad_norm": 1.0}
+
+CPU_CASES: Cases = {
+    "loss 2048x32000": partial(loss, shape=(2048, 32000)),
+    "loss 2048x32000 bfloat16": partial(loss, shape=(2048, 32000), dtype=bfloat16),
+    "loss 509x151936": partial(loss, shape=(509, 151936)),
+    "loss 1024x33712 dense": partial(loss, shape=(1024, 33712), dense=True),
+    "loss 4096x1000": partial(loss, shape=(4096, 1000)),
+    "loss 65536x50": partial(loss, shape=(65536, 50)),
+    "loss 262144x17": partial(loss, shape=(262144, 17)),
+    "loss 8x21x256x256": partial(loss, shape=(8, 21, 256, 256)),
+    "loss 32x10": partial(loss, shape=(32, 10)),
+    "ort 2048x32000": partial(onnxruntime_loss, rows=2048, classes=32000),
+    "linear 1024x576x49152": partial(linear_loss, rows=1024, width=576, classes=49152),
+    "linear 1024x576x49152 half ignored": partial(
+        linear_loss, rows=1024, width=576, classes=49152, masked=True
+    ),
+    "linear 8192x128x49152": partial(linear_loss, rows=8192, width=128, classes=49152),
+    "adamw 64M": partial(adamw, tensors=16, size=4_000_000),
+    "adamw 1000x768": partial(adamw, tensors=1000, size=768),
+    "adamw 64M bfloat16 stochastic": partial(adamw, tensors=16, size=4_000_000, **_STOCHASTIC),
+    "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),
+}
+GPU_CASES: Cases = {
+    "loss 16384x131072 bfloat16": partial(loss, shape=(16384, 131072), dtype=bfloat16),
+    "loss 8192x50257 bfloat16": partial(loss, shape=(8192, 50257), dtype=bfloat16),
+    "loss 8192x32000": partial(loss, shape=(8192, 32000)),
+    "loss 4096x33712 dense": partial(loss, shape=(4096, 33712), dense=True),
+    "loss 4194304x17": partial(loss, shape=(4194304, 17)),
+    "loss 32x21x512x512": partial(loss, shape=(32, 21, 512, 512)),
+    "loss 32x10": partial(loss, shape=(32, 10)),
+    "linear 4096x4096x128256 bfloat16": partial(
+        linear_loss, rows=4096, width=4096, classes=128256, dtype=bfloat16
+    ),
+    "adamw 1B": partial(adamw, tensors=250, size=4_000_000),
+    "adamw 1000x768": partial(adamw, tensors=1000, size=768),
+    "adamw 1B bfloat16 stochastic": partial(adamw, tensors=250, size=4_000_000, **_STOCHASTIC),
+    "adamw 1B bfloat16 masters clipped": partial(adamw, tensors=250, size=4_000_000, **_MASTERS),
+}
+
+
+def select(device: str, filters: list[str]) -> Cases:
+    """A filter that is a case's whole name picks that case alone."""
+    cases = GPU_CASES if device == "cuda" else CPU_CASES
+    chosen = set() if filters else set(cases)
+    for text in filters:
+        matches = {text} if text in cases else {name for name in cases if text in name}
+        if not matches:
+            raise ValueError(f"no case matches {text!r}: `fusestep bench --list` names them")
+        chosen |= matches
+    return {name: case for name, case in cases.items() if name in chosen}

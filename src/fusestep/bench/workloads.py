@@ -1,0 +1,203 @@
+"""Each kind of case: its inputs, its contenders and the least work that it could take."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import AdamW, cross_entropy, linear_cross_entropy, ort
+from .outside import add_outside_peer
+from .timing import OURS, Contender, Workload
+
+LARGEST_COPY = 1 << 29  # bytes; far past any cache
+
+
+class Setup(NamedTuple):
+    device: str
+    scale: float = 1.0
+    compile: bool = True
+    paddle: str | None = None  # interpreters
+    onnxruntime: str | None = None
+
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self.scale))
+
+    @property
+    def liger(self) -> Any:
+        if self.device == "cuda" and importlib.util.find_spec("liger_kernel"):
+            return importlib.import_module("liger_kernel.transformers")
+        return None
+
+
+def _memory_bound(contenders: dict[str, Contender], traffic: int, footprint: int) -> Workload:
+    """The copy touches as much memory as the case does, so that both meet the same caches."""
+    source = torch.ones(min(footprint // 2, LARGEST_COPY) // 4)
+    copy = torch.zeros_like(source)
+    return Workload(contenders, lambda: copy.copy_(source), traffic / (2 * source.nbytes), traffic)
+
+
+def _differentiated(
+    function: Callable[..., Tensor], leaves: list[Tensor], *others: Tensor
+) -> Contender:
+    def run() -> list[Tensor]:
+        loss = function(*leaves, *others)
+        return [loss, *torch.autograd.grad(loss, leaves)]
+
+    return Contender(run)
+
+
+def _torch_peers(
+    setup: Setup, function: Any, leaves: list[Tensor], *others: Tensor
+) -> dict[str, Contender]:
+    peers = {"torch eager": _differentiated(function, leaves, *others)}
+    if setup.compile:
+        torch.compiler.reset()
+        peers["torch.compile"] = _differentiated(
+            torch.compile(function, dynamic=False), leaves, *others
+        )
+    return peers
+
+
+def _overwriting(function: Callable[..., Tensor], x: Tensor, target: Tensor) -> Contender:
+    spare = torch.empty_like(x).requires_grad_()
+    contender = _differentiated(function, [spare], target)
+    contender.before = lambda: spare.detach().copy_(x.detach())
+    return contender
+
+
+def loss(
+    setup: Setup, shape: tuple[int, ...], dtype: torch.dtype = torch.float32, dense: bool = False
+) -> Workload:
+    shape = (setup.scaled(shape[0]), *shape[1:])
+    x = torch.randn(shape, dtype=dtype).mul_(3).requires_grad_()
+    target = torch.randint(shape[1], shape[:1] + shape[2:])
+    if dense:
+        target = torch.randn(shape, dtype=dtype).softmax(1)
+
+    def stock(x: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(x, target)
+
+    contenders = {
+        OURS: _differentiated(cross_entropy, [x], target),
+        f"{OURS}, in place": _overwriting(
+            lambda x, y: cross_entropy(x, y, inplace_backward=True), x, target
+        ),
+        **_torch_peers(setup, stock, [x], target),
+    }
+    if setup.liger and x.ndim == 2 and not dense:
+        contenders["Liger-Kernel"] = _overwriting(setup.liger.LigerCrossEntropyLoss(), x, target)
+    # Forward reads the inputs; backward reads them again and writes the gradient.
+    workload = _memory_bound(
+        contenders, 3 * x.nbytes + 2 * target.nbytes, 2 * x.nbytes + target.nbytes
+    )
+    workload.tolerance = (
+        1e-4 if dtype is torch.float32 else 3e-2
+    )  # torch rounds log_prob to 16 bits
+    if setup.paddle and setup.device == "cpu" and dtype is torch.float32:
+        add_outside_peer(workload, "Paddle", setup.paddle, x, target)
+    return workload
+
+
+def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
+    x, y = (
+        torch.randn(setup.scaled(rows), classes) * 3,
+        torch.randint(classes, (setup.scaled(rows),)),
+    )
+
+    def ours() -> list[Tensor]:
+        value, log_prob = ort.sparse_softmax_cross_entropy(x, y)
+        return [value, ort.sparse_softmax_cross_entropy_grad(1.0, log_prob, y)]
+
+    contenders = {OURS: Contender(ours)}
+    contenders["torch eager"] = _differentiated(F.cross_entropy, [x.detach().requires_grad_()], y)
+    workload = _memory_bound(contenders, 4 * x.nbytes, 3 * x.nbytes)
+    if setup.onnxruntime and setup.device == "cpu":
+        add_outside_peer(workload, "ONNX Runtime", setup.onnxruntime, x, y)
+    return workload
+
+
+def linear_loss(
+    setup: Setup,
+    rows: int,
+    width: int,
+    classes: int,
+    dtype: torch.dtype = torch.float32,
+    masked: bool = False,
+) -> Workload:
+    rows = setup.scaled(rows)
+    x = torch.randn(rows, width, dtype=dtype, requires_grad=True)
+    head = (torch.randn(classes, width, dtype=dtype) * 2 / width**0.5).requires_grad_()
+    y = torch.randint(classes, (rows,))
+    if masked:
+        y[torch.randperm(rows)[: rows // 2]] = -100
+
+    def stock(x: Tensor, head: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, head), y)
+
+    contenders = {OURS: _differentiated(linear_cross_entropy, [x, head], y)}
+    contenders |= _torch_peers(setup, stock, [x, head], y)
+    if setup.liger:
+        contenders["Liger-Kernel"] = _differentiated(
+            lambda x, head, y: setup.liger.LigerFusedLinearCrossEntropyLoss()(head, x, y),
+            [x, head],
+            y,
+        )
+    live, weight = x.detach()[y != -100], head.detach()
+    logits, live_grad, head_grad = live @ weight.T, torch.zeros_like(live), torch.zeros_like(weight)
+
+    def gemms() -> None:
+        torch.mm(live, weight.T, out=logits)
+        torch.mm(logits, weight, out=live_grad)
+        torch.mm(logits.T, live, out=head_grad)
+
+    return Workload(contenders, gemms, tolerance=1e-4 if dtype is torch.float32 else 3e-2)
+
+
+def _stepping(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> Contender:
+    def run() -> list[Tensor]:
+        optimizer.step()
+        return [params[0], params[-1]]
+
+    return Contender(run)
+
+
+def _masters_from_parts(params: list[Tensor], lr: float, max_grad_norm: float) -> Contender:
+    masters = [p.float() for p in params]
+    wide_grads = [torch.zeros_like(master) for master in masters]
+    for master, grad in zip(masters, wide_grads, strict=True):
+        master.grad = grad
+    optimizer = torch.optim.AdamW(masters, lr, fused=True)
+
+    def run() -> list[Tensor]:
+        torch._foreach_copy_(wide_grads, [p.grad for p in params])  # type: ignore[misc]
+        torch.nn.utils.clip_grad_norm_(masters, max_grad_norm, foreach=True)
+        optimizer.step()
+        torch._foreach_copy_(params, masters)
+        return [params[0], params[-1]]
+
+    return Contender(run)
+
+
+def adamw(
+    setup: Setup, tensors: int, size: int, dtype: torch.dtype = torch.float32, **options: Any
+) -> Workload:
+    """The weights start as small as a step, so that comparing them tests the step."""
+    tensors, lr = setup.scaled(tensors), 1e-3
+    ours = [torch.randn(size, dtype=dtype) * lr for _ in range(tensors)]
+    theirs = [p.clone() for p in ours]
+    for a, b in zip(ours, theirs, strict=True):
+        a.grad = torch.randn_like(a)
+        b.grad = a.grad.clone()
+    contenders = {OURS: _stepping(AdamW(ours, lr, **options), ours)}
+    if "max_grad_norm" in options:
+        contenders["torch, from parts"] = _masters_from_parts(theirs, lr, options["max_grad_norm"])
+        moved, held = 2 * (2 + 4 + 4 + 4) + 2 + 2, 16  # the norm reads the gradient as well
+    else:
+        contenders["torch fused"] = _stepping(torch.optim.AdamW(theirs, lr, fused=True), theirs)
+        moved, held = 7 * dtype.itemsize, 4 * dtype.itemsize
+    workload = _memory_bound(contenders, moved * tensors * size, held * tensors * size)
+    workload.tolerance = 1e-5 if dtype is torch.float32 else 1e-2
+    return workload

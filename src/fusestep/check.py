@@ -1,0 +1,147 @@
+"""`fusestep check`: each kernel against torch's own operations in float64."""
+
+import functools
+import importlib.util
+import os
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import AdamW, __version__, cross_entropy, linear_cross_entropy
+from ._kernels import use_backend
+from ._kernels.contract import FLOAT_DTYPES
+from ._kernels.cpu.build import instruction_set
+from ._kernels.cpu.threads import thread_count
+
+Pairs = list[tuple[Tensor, Tensor]]  # found, and expected in float64
+ALLOWED_ULPS = {2: 1, 4: 16, 8: 16}  # by element size: 16-bit results are rounded just once
+
+
+def describe_device(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    return f"{platform.machine()} CPU, {instruction_set()}, {thread_count()} threads"
+
+
+def _with_gradients(
+    function: Callable[..., Tensor], operands: list[Tensor], upstream: Tensor
+) -> list[Tensor]:
+    operands = [operand.detach().requires_grad_() for operand in operands]
+    loss = function(*operands)
+    return [loss.detach(), *torch.autograd.grad(loss, operands, upstream.to(loss.dtype))]
+
+
+def _compare(ours: Any, exact: Any, operands: list[Tensor], rows: torch.Size) -> Pairs:
+    upstream, wide = torch.randn(rows), [operand.double() for operand in operands]
+    return list(
+        zip(
+            _with_gradients(ours, operands, upstream),
+            _with_gradients(exact, wide, upstream),
+            strict=True,
+        )
+    )
+
+
+def _loss(dtype: torch.dtype, shape: tuple[int, ...], dense: bool = False) -> Pairs:
+    x, weight = (torch.randn(shape) * 4).to(dtype), torch.rand(shape[1])
+    labels = torch.randint(shape[1], shape[:1] + shape[2:])
+    labels[1::4] = -100
+    target = torch.randn(shape).softmax(1).to(dtype) if dense else labels
+    options: Any = {"reduction": "none", "label_smoothing": 0.1 * dense}
+    return _compare(
+        lambda x: cross_entropy(x, target, weight, **options),
+        lambda x: F.cross_entropy(
+            x, target.double() if dense else target, weight.double(), **options
+        ),
+        [x],
+        labels.shape,
+    )
+
+
+def _linear_loss(dtype: torch.dtype) -> Pairs:
+    operands, labels = (
+        [torch.randn(rows, 16).to(dtype) for rows in (9, 203)],
+        torch.randint(203, (9,)),
+    )
+    return _compare(
+        lambda x, w: linear_cross_entropy(x, w, labels, max_scratch_bytes=8000),
+        lambda x, w: F.cross_entropy(x @ w.T, labels),
+        operands,
+        torch.Size(),
+    )
+
+
+def _adam(dtype: torch.dtype) -> Pairs:
+    params = [torch.randn(size).to(dtype) for size in (5, 1031, 33_001)]
+    wide = [p.to(torch.float64, copy=True) for p in params]
+    ours, exact = AdamW(params, 0.1, max_grad_norm=1.0), torch.optim.AdamW(wide, 0.1)
+    for _ in range(2):
+        for p, w in zip(params, wide, strict=True):
+            p.grad = torch.randn_like(p)
+            w.grad = p.grad.to(torch.float64, copy=True)
+        norm = torch.nn.utils.clip_grad_norm_(wide, 1.0)
+        ours.step()
+        exact.step()
+    assert ours.grad_norm is not None
+    moments = [
+        (ours.state[params[-1]][key], exact.state[wide[-1]][key])
+        for key in ("exp_avg", "exp_avg_sq")
+    ]
+    return [(ours.grad_norm, norm), *zip(params, wide, strict=True), *moments]
+
+
+def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
+    kinds: dict[str, Callable[..., Pairs]] = {
+        "cross-entropy, wide rows": functools.partial(_loss, shape=(5, 5003)),
+        "cross-entropy, narrow rows": functools.partial(_loss, shape=(67, 9)),
+        "cross-entropy, classes on axis 1": functools.partial(_loss, shape=(2, 7, 35)),
+        "cross-entropy, dense target": functools.partial(_loss, shape=(5, 1001), dense=True),
+        "Adam and gradient norm": _adam,
+    }
+    for name, check in kinds.items():
+        for dtype in FLOAT_DTYPES:
+            yield f"{name}, {str(dtype).removeprefix('torch.')}", functools.partial(check, dtype)
+    yield "linear cross-entropy, float32", functools.partial(_linear_loss, torch.float32)
+
+
+def _worst_share(pairs: Pairs) -> float:
+    """The largest error, as a share of what is allowed. NaN counts as infinite."""
+    shares = []
+    for found, expected in pairs:
+        allowed = ALLOWED_ULPS[found.element_size()] * torch.finfo(found.dtype).eps
+        shares.append((found - expected).abs().max() / (allowed * expected.abs().max()))
+    return torch.stack(shares).nan_to_num(torch.inf, torch.inf).max().item()
+
+
+def _device_for(backend: str) -> str:
+    if backend != "gpu":
+        return "cpu"
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError("the gpu back end needs Triton, which comes with CUDA builds of torch")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise ValueError("there is no CUDA device: set TRITON_INTERPRET=1 to check without one")
+    return "cuda"
+
+
+def run_checks(backend: str | None) -> int:
+    failures = total = 0
+    print(f"fusestep {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
+    for name in [backend] if backend else ["cpu"] + ["gpu"] * torch.cuda.is_available():
+        device = _device_for(name)
+        interpreted = "Triton's interpreter on " if (name, device) == ("gpu", "cpu") else ""
+        print(f"Back end {name}: {interpreted}{describe_device(device)}")
+        with use_backend(name), torch.device(device):
+            for label, check in _checks():
+                torch.manual_seed(0)
+                share = _worst_share(check())
+                total, failures = total + 1, failures + (share > 1)
+                verdict = "MISMATCH" if share > 1 else "ok"
+                print(f"  {verdict:8}  {label:46} error {share:4.0%} of allowed", flush=True)
+    print(f"{total - failures} of {total} checks passed")
+    return int(failures > 0)
