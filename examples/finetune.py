@@ -5,6 +5,7 @@ python examples/finetune.py [--model NAME] [--text FILE] [--steps N]
 
 import argparse
 import codecs
+import math
 import multiprocessing
 import resource
 import statistics
@@ -107,9 +108,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
 
-    print(
-        f"{options.model}: {options.steps} steps of {options.batch} x {options.length} tokens, twice"
-    )
+    print(f"{options.model}: {options.steps} steps of {options.batch} x {options.length} tokens")
     try:
         text, spawn = read_text(options.text), multiprocessing.get_context("spawn")
         # A process for each run, so that each has its own peak memory.
@@ -122,9 +121,8 @@ def main() -> int:
 
     print(f"\n{'step':>12} {'stock':>10} {'fusestep':>10} {'difference':>11}")
     for step, (a, b) in enumerate(zip(stock.losses, fused.losses, strict=True), start=1):
-        print(
-            f"{step:12} {a:10.6f} {b:10.6f} {b - a:11.1e}  {'#' * round(30 * b / max(fused.losses))}"
-        )
+        bar = "#" * round(30 * b / max(fused.losses)) if math.isfinite(b) else ""
+        print(f"{step:12} {a:10.6f} {b:10.6f} {b - a:11.1e}  {bar}")
     print(f"{'median step':>12} {stock.step_seconds:9.2f}s {fused.step_seconds:9.2f}s", end=" ")
     print(f"{stock.step_seconds / fused.step_seconds:10.2f}x")
     print(f"{'peak MiB':>12} {stock.peak_bytes / 2**20:10.0f} {fused.peak_bytes / 2**20:10.0f}")

@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import AdamW, __version__, cross_entropy, linear_cross_entropy
+from . import __version__
 from ._kernels import use_backend
 from ._kernels.contract import FLOAT_DTYPES
 from ._kernels.cpu.build import instruction_set
 from ._kernels.cpu.threads import thread_count
+from .loss import cross_entropy, linear_cross_entropy
+from .optim import AdamW
 
 Pairs = list[tuple[Tensor, Tensor]]  # found, and expected in float64
 ALLOWED_ULPS = {2: 1, 4: 16, 8: 16}  # by element size: 16-bit results are rounded just once

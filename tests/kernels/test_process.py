@@ -112,7 +112,7 @@ def test_forks_before_import_while_compiling_and_after_running(tmp_path):
 
 REPORT = f"""{SETUP}
         import fusestep
-        assert not {{"numba", "triton", "transformers", "onnx", "paddle", "rich"}} & set(sys.modules)
+        assert not set("numba triton transformers onnx paddle rich".split()) & set(sys.modules)
         x = x.to(getattr(torch, sys.argv[1]))
         expected = torch.nn.functional.cross_entropy(x.double(), y).item()
         check()
@@ -161,12 +161,13 @@ def test_no_kernel_touches_the_page_after_its_tensor():
             return view.view(tensor.shape).copy_(tensor)
 
         for dtype in (torch.float32, torch.bfloat16):
-            for shape in [(3, 1), (3, 45), (11, 5), (2, 5, 19)]:
+            for shape in [(3, 1), (3, 45), (11, 5), (11, 13), (2, 5, 19)]:
                 x = fenced(torch.randn(shape).to(dtype)).requires_grad_()
                 y = fenced(torch.full(shape[:1] + shape[2:], shape[1] - 1))
                 weights = fenced(torch.rand(shape[1])), fenced(torch.rand(y.shape))
                 loss = fusestep.cross_entropy(
-                    x, y, weights[0], sample_weight=weights[1], reduction="none", inplace_backward=True
+                    x, y, weights[0], sample_weight=weights[1], reduction="none",
+                    inplace_backward=True,
                 )
                 loss.backward(fenced(torch.rand(y.shape)))
                 x.grad = fenced(x.grad)

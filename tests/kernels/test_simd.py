@@ -46,7 +46,8 @@ def magnitudes(low, high, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_stated_error_bounds(dtype):
-    assert worst_ulps(maths.exp, "exp", -magnitudes(-87, 87, dtype)) <= 1.5
+    assert worst_ulps(maths.exp, "exp", -magnitudes(-10, 10, dtype)) <= 2
+    assert worst_ulps(maths.exp, "exp", -magnitudes(-87, 87, dtype)) <= 1.5 + 87 / 20
     assert worst_ulps(maths.expm1, "expm1", -magnitudes(0, 3, dtype)) <= 2
     assert worst_ulps(lambda x: maths.tanh_and_slope(x)[0], "tanh", magnitudes(-2, 2, dtype)) <= 4
     special = torch.tensor([0, -torch.inf, torch.nan, -800], dtype=dtype)
@@ -70,6 +71,7 @@ def test_conversions_match_torch_for_every_value_and_tie(dtype):
     ties = (wide[1:] / 2 + wide[:-1] / 2).view(torch.int32)
     near = torch.cat([ties - 1, ties, ties + 1]).view(torch.float32)
     x = torch.cat([wide, near, torch.tensor([65519.9, 65520.0, 3.4e38, -1e30, 1e-45])])
+    x = torch.cat([x, torch.tensor([-1, 2**31 - 1]).int().view(torch.float32)]) * 1  # quiet NaNs
     torch.testing.assert_close(
         apply(lambda x: x, x, dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True
     )

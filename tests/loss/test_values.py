@@ -37,12 +37,14 @@ def test_every_row_length(dtype):
 def test_every_row_count(dtype, backend):
     for rows in range(0, 131, 13 if backend == "gpu" else 1):
         check((torch.randn(rows, 5) * 5).to(dtype), labels(5, rows), reduction="none")
+        classes = 131 - rows  # every length again, now with enough rows for a tile
+        check((torch.randn(rows, classes) * 5).to(dtype), labels(classes, rows), reduction="sum")
         check((torch.randn(2, 5, rows) * 5).to(dtype), labels(5, 2, rows), reduction="sum")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize("shape", [(5, 9001), (37, 11)])
+@pytest.mark.parametrize("shape", [(5, 9001), (37, 11), (37, 5)])
 def test_all_options_together(dtype, dense, shape):
     rows, classes = shape
     check(
@@ -103,8 +105,9 @@ def test_lazily_negated_logits():
     check(torch._neg_view(torch.randn(3, 50)), labels(50, 3))
 
 
-def test_half_logits_with_a_float32_target():
-    check((torch.randn(4, 70) * 4).half(), soft(4, 70))
+@pytest.mark.parametrize("target_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_bfloat16_logits_with_a_dense_target(target_dtype):
+    check((torch.randn(4, 70) * 4).bfloat16(), soft(4, 70).to(target_dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.uint8])
@@ -175,7 +178,7 @@ def test_a_row_that_is_nearly_all_minus_infinity(dense):
     assert not grad.any()
 
 
-@pytest.mark.parametrize("classes", [5, 70])
+@pytest.mark.parametrize("classes", [5, 70, 170])
 def test_values_that_are_not_finite_behave_as_in_torch(classes):
     x, y = torch.randn(9, classes), torch.zeros(9, dtype=torch.int64)
     x[0, 1], x[1, -1], x[2], x[3, 0], x[4, 2] = math.nan, math.inf, -math.inf, -math.inf, -math.inf
@@ -186,7 +189,7 @@ def test_values_that_are_not_finite_behave_as_in_torch(classes):
     )
 
 
-@pytest.mark.parametrize("classes", [5, 70])
+@pytest.mark.parametrize("classes", [5, 70, 170])
 def test_ignoring_rows_equals_removing_them_whatever_they_hold(classes):
     x, y = torch.randn(13, classes), labels(classes, 13)
     kept = y != -100
@@ -207,7 +210,7 @@ def test_nothing_to_learn(shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", [(5, 9001), (21, 7), (2, 7, 19)])
+@pytest.mark.parametrize("shape", [(5, 9001), (21, 7), (21, 13), (2, 7, 19)])
 def test_stats(dtype, shape):
     x = (torch.randn(shape) * 4).round().to(dtype).requires_grad_()  # rounded, to have ties
     x.data[:, 2] = -math.inf

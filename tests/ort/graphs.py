@@ -57,7 +57,7 @@ def decode(tensor):
 
 
 def load_cases():
-    """Recorded from onnxruntime-training-cpu 1.19.2; and its CUDA unit tests' values, if at hand."""
+    """Recorded from onnxruntime-training-cpu 1.19.2; and its unit tests' values, if at hand."""
     cases = json.loads((Path(__file__).parent / "data" / "recorded_cases.json").read_text())
     if (path := SHARED / "onnxruntime_cases.json").exists():
         cases += [case for case in json.loads(path.read_text()) if case["name"].startswith("unit_")]

@@ -57,7 +57,7 @@ def test_every_type_combination_against_float64(backend, half, combination):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize("shape", [(2, 3, 1003), (19, 7)])
+@pytest.mark.parametrize("shape", [(2, 3, 1003), (19, 13)])
 def test_losses_against_float64(backend, dtype, dense, shape):
     x, y = (torch.randn(shape) * 6).to(dtype), torch.randint(shape[-1], shape[:-1])
     if dense:

@@ -11,7 +11,8 @@ from fusestep.parity.calls import bind
 from fusestep.parity.parser import Opaque, ParseError, TensorSpec, parse
 from fusestep.parity.sources import config_lines
 
-LINE = 'paddle.nn.functional.cross_entropy(Tensor([2, 3],"float32"), label=Tensor([2],"int64"), axis=-1, )'
+LINE = "paddle.nn.functional.cross_entropy("
+LINE += 'Tensor([2, 3],"float32"), label=Tensor([2],"int64"), axis=-1, )'
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_files_as_people_save_them(encoding, newline):
 
 
 def test_arguments_bind_by_position_name_or_alias():
-    other = 'paddle.nn.functional.cross_entropy(target=Tensor([2],"int64"), input=Tensor([2,3],"float32"), axis=-1)'
+    other = "paddle.nn.functional.cross_entropy("
+    other += 'target=Tensor([2],"int64"), input=Tensor([2,3],"float32"), axis=-1)'
     assert bind(parse(other)) == bind(parse(LINE))
     for extra in ("shape=1", "emulate='cpu'", "weight=3"):
         with pytest.raises(ValueError, match=extra.partition("=")[0]):

@@ -36,11 +36,18 @@ def _resolve(device: torch.device, forced: str | None) -> Backend:
     name = forced or {"cpu": "cpu", "cuda": "gpu"}.get(device.type, "reference")
     if name == "cpu" and device.type != "cpu":
         raise ValueError(f"the cpu back end needs CPU tensors, got one on {device}")
-    if name == "gpu" and importlib.util.find_spec("triton") is None:
+    if name == "gpu" and not _triton_is_installed():
+        name = "reference"
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+
+
+@functools.cache
+def _triton_is_installed() -> bool:
+    installed = importlib.util.find_spec("triton") is not None
+    if not installed:
         warnings.warn(
             "Triton is not installed, so fusestep runs CUDA tensors on plain torch operations: "
             "the results are the same, but slower",
             stacklevel=2,
         )
-        name = "reference"
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    return installed

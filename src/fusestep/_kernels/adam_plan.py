@@ -1,7 +1,8 @@
 """Checks an Adam update's tensors once, and runs it for as long as they stay as they were."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import add, ge, mul
 from typing import Any
 
 import torch
@@ -85,17 +86,28 @@ class AdamPlan:
         self._written = [tensor for _, tensor in written]
         self._addresses = list(map(Tensor.data_ptr, self._written))
         self._grad_bytes = [span(grad) * grad.element_size() for grad in grads]
-        self._state_guard = _guard(self._written)
-        self._grad_guard = _guard(grads)
+        # State that keeps its address keeps its memory. Only a parameter is ever reshaped in place.
+        self._params = [slot.weight if slot.mirror is None else slot.mirror for slot in slots]
+        self._param_guard, self._grad_guard = _guard(self._params), _guard(grads)
 
     def still_fits(self, grads: Sequence[Tensor]) -> bool:
-        """Whether the checks still hold, for the same slots and these gradients."""
-        return (
-            self._state_guard.check(*self._written)
+        """Whether the checks still hold, for the same slots and these gradients.
+
+        With many small tensors this is most of a step, so every loop in it runs in C.
+        """
+        if not (
+            self._param_guard.check(*self._params)
             and list(map(Tensor.data_ptr, self._written)) == self._addresses
             and len(grads) == len(self._grad_bytes)
             and self._grad_guard.check(*grads)
-            and all(map(_holds, grads, self._grad_bytes))
+        ):
+            return False
+        needed: Iterable[int] = self._grad_bytes
+        if any(map(Tensor.storage_offset, grads)):
+            offsets = map(mul, map(Tensor.storage_offset, grads), map(Tensor.element_size, grads))
+            needed = map(add, needed, offsets)
+        return all(
+            map(ge, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, grads)), needed)
         )
 
     def run(
@@ -127,12 +139,7 @@ class AdamPlan:
 
 def _guard(tensors: Sequence[Tensor]) -> Any:
     """Compares type, layout, dtype, device, shape and strides, ten times faster than Python can."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[call-arg]
-
-
-def _holds(tensor: Tensor, size: int) -> bool:
-    offset = tensor.storage_offset()
-    return tensor.untyped_storage().nbytes() >= size + (offset and offset * tensor.element_size())
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:

@@ -62,7 +62,7 @@ def arrange(
 
     Only strides that leave more than three row axes cost a copy.
     """
-    dense = target.is_floating_point()
+    dense = target.dtype is not torch.int64
     result = None
     if out:
         result = logits if inplace and not may_overlap(logits) else torch.empty_like(logits)

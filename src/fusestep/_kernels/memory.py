@@ -17,6 +17,17 @@ def span(tensor: Tensor) -> int:
 
 def require_memory(name: str, tensor: Tensor) -> None:
     """Raise unless every element of `tensor` lies in real, allocated memory."""
+    try:  # the usual case, in the fewest calls
+        if (
+            type(tensor) in PLAIN_TYPES
+            and tensor.is_contiguous()
+            and not tensor.storage_offset()
+            and tensor.data_ptr()
+            and tensor.untyped_storage().nbytes() >= tensor.nbytes
+        ):
+            return
+    except RuntimeError:
+        pass
     if tensor.layout is not torch.strided or tensor.is_nested:
         found = "a nested tensor" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense (strided) tensor, got {found}")
@@ -31,7 +42,7 @@ def require_memory(name: str, tensor: Tensor) -> None:
         )
     elements = span(tensor)
     if elements:
-        needed = (tensor.storage_offset() + elements) * tensor.element_size()  # type: ignore[operator]
+        needed = (tensor.storage_offset() + elements) * tensor.element_size()
         held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
         if held < needed:
             raise ValueError(

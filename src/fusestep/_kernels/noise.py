@@ -20,7 +20,7 @@ def noise_key(seed_low: Any, seed_high: Any, stream: Any, step: Any) -> Any:
 def noise_bits(key: Any, element: Any) -> tuple[Any, Any, Any]:
     """Sixteen bits each for the weight, the first moment and the second."""
     # The key enters twice, or two keys would give shifted copies of one sequence.
-    x = (element + key) * 0x9E3779B1
-    first = mix(x ^ mix(key))
-    second = first * 0x2C1B3C6D
-    return first >> 16, first & 0xFFFF, (second ^ x) >> 16
+    x = element + key
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) ^ mix(key)
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x >> 16, (x ^ (x >> 16)) & 0xFFFF, (x * 0x2C1B3C6D) >> 16

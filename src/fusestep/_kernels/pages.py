@@ -5,7 +5,7 @@ import sys
 
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
 
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
@@ -13,7 +13,7 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 def prefer_huge_pages(fresh: Tensor) -> None:
     """Advise the system about a dense tensor that is about to be written for the first time."""
-    if fresh.nbytes >= 2 * _HUGE_PAGE and fresh.is_cpu and _madvise is not None:
-        start = -(-fresh.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-        stop = (fresh.data_ptr() + fresh.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    if fresh.nbytes >= 2 * HUGE_PAGE and fresh.is_cpu and _madvise is not None:
+        start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+        stop = (fresh.data_ptr() + fresh.nbytes) // HUGE_PAGE * HUGE_PAGE
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), _MADV_HUGEPAGE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import bfloat16
 
@@ -9,8 +10,12 @@ from .timing import Workload
 from .workloads import Setup, adamw, linear_loss, loss, onnxruntime_loss
 
 Cases = dict[str, Callable[[Setup], Workload]]
-_STOCHASTIC = {"dtype": bfloat16, "weight_update": "stochastic", "state_dtype": bfloat16}
-_MASTERS = {"dtype": bfloat16, "max_grad_norm": 1.0}
+_STOCHASTIC: dict[str, Any] = {
+    "dtype": bfloat16,
+    "weight_update": "stochastic",
+    "state_dtype": bfloat16,
+}
+_MASTERS: dict[str, Any] = {"dtype": bfloat16, "max_grad_norm": 1.0}
 
 CPU_CASES: Cases = {
     "loss 2048x32000": partial(loss, shape=(2048, 32000)),

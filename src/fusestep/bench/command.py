@@ -65,7 +65,8 @@ def run_benchmarks(options: argparse.Namespace) -> int:
         device, options.scale, not options.no_compile, options.paddle, options.onnxruntime
     )
 
-    records, console = [], Console(stderr=True)
+    records: list[Record] = []
+    console = Console(stderr=True)
     with Progress(
         console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as bar:

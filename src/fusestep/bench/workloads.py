@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import AdamW, cross_entropy, linear_cross_entropy, ort
+from .. import ort
+from ..loss import cross_entropy, linear_cross_entropy
+from ..optim import AdamW
 from .outside import add_outside_peer
 from .timing import OURS, Contender, Workload
 

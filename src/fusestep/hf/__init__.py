@@ -1,4 +1,4 @@
-"""Hugging Face causal language models and Trainer, on the fused kernels. See docs/huggingface.md."""
+"""Hugging Face causal LMs and Trainer, on the fused kernels. See docs/huggingface.md."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -50,7 +50,7 @@ class _Patch:
 
 
 def causal_lm(model: Any) -> Any:
-    """The transformers model inside a peft, DDP or compiled wrapper; None if it is not a causal LM."""
+    """The causal LM inside a peft, DDP or compiled wrapper; None for any other model."""
     while not isinstance(model, PreTrainedModel):
         if hasattr(type(model), "get_base_model"):
             model = model.get_base_model()
@@ -78,11 +78,11 @@ def is_patched(model: Any) -> bool:
 def patch(model: Any, **loss_options: Any) -> Any:
     """Make a transformers causal LM compute its training loss without building the logits.
 
-    In training mode, a call with labels then returns `logits=None`. All other calls get real logits.
+    In training mode, a call with labels then returns `logits=None`; other calls get real logits.
     Patching again replaces the options.
 
     Args:
-        model: The model, perhaps inside a peft or DDP wrapper. It is changed in place, and returned.
+        model: Perhaps inside a peft or DDP wrapper. It is changed in place, and returned.
         **loss_options: Of `linear_cross_entropy`: `weight`, `ignore_index`, `label_smoothing`,
             `z_loss`, `max_scratch_bytes`; and `logit_scale` and `softcap`, applied after the
             model's own.

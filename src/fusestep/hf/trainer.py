@@ -13,11 +13,13 @@ from .patching import causal_lm, is_patched, loss_only, patch
 
 
 class Trainer(transformers.Trainer):
-    """Patches a causal LM, and trains any model with `fusestep.AdamW`, which clips inside its step.
+    """Patches a causal LM, and trains any model with `fusestep.AdamW`, which also clips.
 
-    A model that is patched already keeps its options. An optimizer that is passed in, or any `optim`
-    but torch's AdamW, is used as it is, with the usual clipping.
+    A model that is patched already keeps its options. An optimizer that is passed in, or any
+    `optim` but torch's AdamW, is used as it is, with the usual clipping.
     """
+
+    optimizer_cls_and_kwargs: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._own_optimizer: AdamW | None = None
@@ -32,8 +34,8 @@ class Trainer(transformers.Trainer):
             return model
         if self.args.n_gpu > 1:
             warnings.warn(
-                "fusestep: DataParallel cannot replicate a patched model, so the loss is not fused. "
-                "Launch with torchrun instead",
+                "fusestep: DataParallel cannot replicate a patched model, so the loss is not "
+                "fused. Launch with torchrun instead",
                 stacklevel=2,
             )
             return model
@@ -61,7 +63,7 @@ class Trainer(transformers.Trainer):
         try:
             self._own_optimizer = super().create_optimizer(*args, **kwargs)
         finally:
-            self.optimizer_cls_and_kwargs = None  # type: ignore[assignment]
+            self.optimizer_cls_and_kwargs = None
         return self._own_optimizer
 
     def _max_grad_norm(self) -> float:

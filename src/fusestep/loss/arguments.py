@@ -1,9 +1,10 @@
 """Checks the arguments of PyTorch's cross-entropy, and puts them in the kernels' terms."""
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +57,21 @@ class LossOptions(NamedTuple):
             None if self.softcap is None else float(self.softcap),
             float(self.z_loss),
         )
+
+
+_remembered_spec = functools.lru_cache(maxsize=256, typed=True)(
+    lambda *arguments: LossOptions(*arguments[3:]).spec(*arguments[:3])
+)
+
+
+def loss_spec(dim: int, classes: int, dense: bool, *options: Any) -> LossSpec:
+    """`LossOptions(*options).spec(...)`, checked once for each set of values."""
+    if not torch.compiler.is_compiling():
+        try:
+            return _remembered_spec(dim, classes, dense, *options)
+        except TypeError:  # perhaps only unhashable
+            pass
+    return LossOptions(*options).spec(dim, classes, dense)
 
 
 def _number(name: str, value: float) -> float:

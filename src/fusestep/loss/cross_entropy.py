@@ -14,6 +14,7 @@ from .arguments import (
     checked_target,
     checked_weight,
     class_axis,
+    loss_spec,
 )
 from .dispatch import fused_loss
 from .distributed import distributed_loss
@@ -39,7 +40,7 @@ def cross_entropy(
 ) -> Any:
     """Softmax cross-entropy, as `torch.nn.functional.cross_entropy` computes it, but fused.
 
-    With z = softcap * tanh(logit_scale * input / softcap) and t the smoothed target, a row's loss is
+    With z = softcap * tanh(logit_scale * input / softcap) and t the smoothed target, a row costs
 
         sample_weight * (-sum(weight * t * log_softmax(z)) + z_loss * logsumexp(z)^2)
 
@@ -77,8 +78,8 @@ def cross_entropy(
     shape = input.shape
     axis = class_axis(dim, len(shape))
     target = checked_target(target, shape, axis, input.device)
-    options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    spec = options.spec(axis, shape[axis], target.is_floating_point())
+    options = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    spec = loss_spec(axis, shape[axis], target.dtype is not torch.int64, *options)
     if weight is not None:
         weight = checked_weight("weight", weight, (shape[axis],), "class", input)
     if sample_weight is not None:

@@ -16,7 +16,7 @@ from .._kernels import backend_for, reference
 from .._kernels.contract import LossInputs, LossOutputs, LossSpec
 from .._kernels.memory import PLAIN_TYPES
 from . import ops
-from .gradient import backward_by_autograd, kernel_ready, needs_autograd
+from .gradient import backward_by_autograd, kernel_ready, needs_autograd, readable
 
 
 def transformed() -> bool:
@@ -63,7 +63,7 @@ def fused_loss(
     if not any_requires_grad(inputs.logits):
         return backend_for(inputs.logits.device).loss_forward(inputs, spec, normalizer, stats=stats)
     outputs: list[LossOutputs] = []
-    _FusedLoss.apply(inputs.logits, (inputs, spec, normalizer, stats, inplace, outputs))
+    _apply_fused_loss(inputs.logits, (inputs, spec, normalizer, stats, inplace, outputs))
     return outputs[0]
 
 
@@ -88,7 +88,7 @@ class _FusedLoss(torch.autograd.Function):
         if intercepted(upstream):
             return ops.backward_op(*inputs, saved, upstream, divisor, *ctx.spec), None
         inputs = kernel_ready(inputs)  # their storage may have been freed since the forward
-        upstream = upstream.resolve_neg().contiguous()
+        upstream = readable(upstream)
         grad = ctx.backend.loss_backward(
             inputs, ctx.spec, saved.contiguous(), upstream, divisor, inplace=ctx.inplace
         )
@@ -96,3 +96,7 @@ class _FusedLoss(torch.autograd.Function):
             torch.autograd.graph.increment_version(grad)
             grad = grad.detach()
         return grad, None
+
+
+# `Function.apply` is a Python wrapper around this, for the transforms that are ruled out above.
+_apply_fused_loss = super(torch.autograd.Function, _FusedLoss).apply

@@ -7,19 +7,28 @@ from .._kernels import reference
 from .._kernels.contract import LossInputs, LossSpec
 from .._kernels.memory import require_memory
 
-_NAMES = ("input", "target", "weight", "sample_weight")
+
+def readable(tensor: Tensor) -> Tensor:
+    """Contiguous, and with no pending negation. Asking first is quicker than calling."""
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return tensor.resolve_neg().contiguous()
 
 
 def kernel_ready(inputs: LossInputs) -> LossInputs:
     """The same values, in real memory, and contiguous where the contract asks for it."""
-    for index, tensor in enumerate(inputs):
-        if tensor is None:
-            continue
-        require_memory(_NAMES[index], tensor)
-        strides_are_free = index == 0 or (index == 1 and tensor.is_floating_point())
-        if tensor.is_neg() or not (strides_are_free or tensor.is_contiguous()):
-            inputs = inputs._replace(**{inputs._fields[index]: tensor.resolve_neg().contiguous()})
-    return inputs
+    logits, target, class_weight, row_weight = inputs
+    require_memory("input", logits)
+    require_memory("target", target)
+    if class_weight is not None:
+        require_memory("weight", class_weight)
+        class_weight = readable(class_weight)
+    if row_weight is not None:
+        require_memory("sample_weight", row_weight)
+        row_weight = readable(row_weight)
+    logits = logits.resolve_neg() if logits.is_neg() else logits
+    target = readable(target) if target.dtype is torch.int64 else target.resolve_neg()
+    return LossInputs(logits, target, class_weight, row_weight)
 
 
 def needs_autograd(upstream: Tensor) -> bool:

@@ -54,7 +54,7 @@ def shared_max_grad_norm(groups: list[Group]) -> float | None:
     limits = {group["max_grad_norm"] for group in groups}
     if len(limits) > 1:
         raise ValueError(
-            f"max_grad_norm differs between parameter groups ({[g['max_grad_norm'] for g in groups]}): "
+            f"max_grad_norm differs between parameter groups ({limits}): "
             "one norm covers them all, so expected one value"
         )
     return limits.pop() if limits else None

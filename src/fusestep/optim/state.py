@@ -9,6 +9,7 @@ from torch import Tensor
 from .._dtensor import is_dtensor, local_part, shard_box
 from .._kernels.contract import FLOAT_DTYPES, HALF_DTYPES, AdamSlot, working_dtype
 from .._kernels.memory import require_memory
+from .._kernels.pages import prefer_huge_pages
 from .options import Group
 
 State = dict[str, Any]
@@ -64,10 +65,17 @@ def complete_state(
             state[key] = _conformed(f"{key} of {name}", found[key], param, dtype, copy)
         elif key == "master":
             require_memory(name, local_part(param))
-            state[key] = torch.empty_like(param, dtype=dtype).copy_(param)
+            state[key] = _new_like(param, dtype).copy_(param)
         else:
-            state[key] = torch.zeros_like(param, dtype=dtype)
+            state[key] = _new_like(param, dtype).zero_()
     return state
+
+
+def _new_like(param: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty_like(param, dtype=dtype)
+    if type(local_part(tensor)) is Tensor:
+        prefer_huge_pages(local_part(tensor))  # the step then misses the TLB far less
+    return tensor
 
 
 def _conformed(name: str, value: Any, param: Any, dtype: torch.dtype, copy: bool) -> Tensor:
@@ -82,7 +90,7 @@ def _conformed(name: str, value: Any, param: Any, dtype: torch.dtype, copy: bool
     local, model = local_part(value), local_part(param)
     if not copy and value.dtype is dtype and local.device == model.device:
         return value
-    result = torch.empty_like(param, dtype=dtype)
+    result = _new_like(param, dtype)
     local_part(result).copy_(local)
     return result
 

@@ -14,6 +14,7 @@ from .._kernels.contract import AdamSpec
 from .options import Group
 from .state import State, complete_state, kernel_view, placed_like, slot_names, slot_of
 
+_GRAD = operator.attrgetter("grad")
 _LAYOUT_OPTIONS = operator.itemgetter("amsgrad", "weight_update", "state_dtype")
 
 
@@ -81,8 +82,8 @@ class GroupUpdate:
             and _same_objects(group["params"], self._members)
         ):
             return False
-        grads = [p.grad for p in self._members]
-        if [grad is None for grad in grads] != self._absent:
+        grads = list(map(_GRAD, self._members))
+        if list(map(operator.is_, grads, itertools.repeat(None))) != self._absent:
             return False
         if self._wrapped:
             grads = list(map(kernel_grad, self._names, self.params))

@@ -43,7 +43,7 @@ def _soft_label(options: Options) -> Lines:
         ],
     }
     return [
-        "# Unlike torch: smoothing ignores no label, uses the last axis, and has float32 constants.",
+        "# Unlike torch: smoothing ignores no label, uses the last axis, and is float32.",
         "if label.dim() == input.dim() - 1 and not label.is_floating_point():",
         "    label = torch.nn.functional.one_hot(label.long(), input.shape[-1]).float()",
         *_refuse("not label.is_floating_point()", "a label of the input's rank must be floating"),
@@ -60,7 +60,7 @@ def _logits(options: Options) -> Lines:
     if options.emulate is None:
         clamp = ["if input.is_cpu:", *(f"    {line}" for line in clamp)]
     return [
-        f"# Unlike torch: on a CPU, no logit counts as more than {-CPU_FLOOR:g} below its row's largest.",
+        f"# Unlike torch: on a CPU, logits are floored at {-CPU_FLOOR:g} below their row's largest.",
         f"logits = input - input.detach().amax({options.axis}, keepdim=True)",
         *clamp,
     ]
@@ -70,8 +70,9 @@ def _log_of(probability: str) -> Lines:
     return [
         f"# Unlike torch: the input holds probabilities, and log(0) is {LOG_OF_ZERO:g}.",
         f"log_prob = {probability}.log()",
+        f"log_of_zero = max({LOG_OF_ZERO:g}, torch.finfo(input.dtype).min)",
         "with torch.no_grad():",
-        f"    log_prob.masked_fill_({probability} == 0, max({LOG_OF_ZERO:g}, torch.finfo(input.dtype).min))",
+        f"    log_prob.masked_fill_({probability} == 0, log_of_zero)",
     ]
 
 

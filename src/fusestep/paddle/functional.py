@@ -11,7 +11,7 @@ from .._kernels.labels import assert_on_device, bad_labels, label_error
 from .._kernels.reference.sums import sum_all
 from ..loss.arguments import check_tensor
 from ..loss.dispatch import fused_loss
-from ..loss.row_weights import label_weights, reduced
+from ..loss.row_weights import label_weights, live_rows, reduced
 from .options import CPU_FLOOR, LOG_OF_ZERO, Options
 
 
@@ -23,7 +23,7 @@ class _Rows(NamedTuple):
     shape: torch.Size  # of the unreduced loss
     dtype: torch.dtype
     weight: Tensor | None = None
-    count: Tensor | int = 1  # how many times the row's weight enters the mean's divisor
+    repeats: Tensor | int = 1  # how many times the row's weight enters the mean's divisor
 
 
 def _checked_options(
@@ -84,7 +84,7 @@ def _hard_rows(
         # A vector's weight is 0-D, and in Paddle that does not widen the result.
         dtype = torch.promote_types(input.dtype, weight.dtype) if short else input.dtype
         return rows._replace(weight=label_weights(labels, weight, rows.spec), dtype=dtype)
-    return rows if k < 0 else rows._replace(count=labels != k)
+    return rows if k < 0 else rows._replace(repeats=labels != k)
 
 
 def _smoothed(label: Tensor, width: int, options: Options) -> Tensor:
@@ -104,7 +104,7 @@ def _smoothed_index_rows(
     off, on = _smoothed(levels, classes, options).to(input.dtype).tolist()
     spec = spec._replace(target_scale=on - off, target_shift=off)
     count = 1 if k < 0 else (on != k) + (classes - 1) * (off != k)
-    rows = _Rows(labels, spec, _with_one(input.shape, spec.dim), input.dtype, count=count)
+    rows = _Rows(labels, spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count)
     if weight is None:
         return rows
     wide = weight.to(working_dtype(weight.dtype))
@@ -137,7 +137,7 @@ def _soft_rows(
 
     k = options.ignore_index
     count = (label != k).sum(spec.dim) if k >= 0 and options.reduction == "mean" else 1
-    rows = _Rows(label.detach(), spec, _with_one(input.shape, spec.dim), input.dtype, count=count)
+    rows = _Rows(label.detach(), spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count)
     if weight is None:
         return rows
     if width != len(weight):
@@ -163,7 +163,7 @@ def _losses_without_softmax(input: Tensor, rows: _Rows) -> Tensor:
     if rows.target.is_floating_point():
         return -(rows.target * _log_of_probability(p)).sum(axis)
     _require_in_range(rows.target, p.shape[axis], rows.spec.ignore_index, IndexError)
-    ignored = rows.target == rows.spec.ignore_index
+    ignored = ~live_rows(rows.target, rows.spec)
     picked = p.gather(axis, rows.target.masked_fill(ignored, 0).unsqueeze(axis)).squeeze(axis)
     return 0 - _log_of_probability(picked.masked_fill(ignored, 1))
 
@@ -188,7 +188,7 @@ def _loss(input: Tensor, label: Tensor, weight: Tensor | None, options: Options)
         shares = (
             input.new_ones(rows.shape.numel(), dtype=real) if row_weight is None else row_weight
         )
-        count = rows.count.reshape(-1) if isinstance(rows.count, Tensor) else rows.count
+        count = rows.repeats.reshape(-1) if isinstance(rows.repeats, Tensor) else rows.repeats
         divisor = sum_all(shares.reshape(-1) * count).to(real)
         divisor = divisor + (divisor == 0)
     if options.use_softmax:

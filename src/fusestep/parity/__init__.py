@@ -1,3 +1,3 @@
-"""The differential tester behind `fusestep parity`: Paddle against the converter and the dialect."""
+"""`fusestep parity`, the differential tester: Paddle against the converter and the dialect."""
 
 __all__: list[str] = []

@@ -65,4 +65,4 @@ def bind(config: Config) -> Call:
     for name, value in options.items():
         if isinstance(value, tuple | list):
             raise ValueError(f"{function}: {name} must be a number, a bool or text")
-    return Call(function, tensors, options)  # type: ignore[arg-type]
+    return Call(function, tensors, options)

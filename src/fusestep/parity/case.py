@@ -25,12 +25,18 @@ class _ConversionError(Exception):
     pass
 
 
+def _outputs(result: Any) -> tuple[Any, Arrays]:
+    """The loss tensor, and every output as an array."""
+    outputs = result if isinstance(result, tuple) else (result,)
+    arrays = (output.detach().numpy() for output in outputs)
+    return outputs[0], dict(zip(("loss", "softmax"), arrays, strict=False))
+
+
 def _run_paddle(call: Call, arrays: Arrays, upstream: Upstream) -> Arrays:
     x, *others = (paddle.to_tensor(array) for array in arrays.values())
     x.stop_gradient = False
     result = getattr(paddle.nn.functional, call.function)(x, *others, **call.options)
-    loss, *softmax = result if isinstance(result, tuple) else (result,)
-    found = {"loss": loss.numpy(), **{"softmax": p.numpy() for p in softmax}}
+    loss, found = _outputs(result)
     loss.backward(paddle.to_tensor(upstream(found["loss"].shape, found["loss"].dtype.name)))
     return {**found, "gradient": x.grad.numpy()}
 
@@ -45,8 +51,7 @@ def _run_torch(
         tensors.append(torch.stack([tensor, tensor], -1)[..., 0] if spaced else tensor)
     x = tensors[0].requires_grad_()
     result = function(*tensors)
-    loss, *softmax = result if isinstance(result, tuple) else (result,)
-    found = {"loss": loss.detach().numpy(), **{"softmax": p.detach().numpy() for p in softmax}}
+    loss, found = _outputs(result)
     weights = torch.from_numpy(upstream(found["loss"].shape, found["loss"].dtype.name))
     return {**found, "gradient": torch.autograd.grad(loss, x, weights)[0].numpy()}
 
@@ -158,7 +163,8 @@ def _judge_results(
                     ]
                     gaps = {"Paddle": largest_error(want, exact), side: largest_error(got, exact)}
                     nearer, farther = sorted(gaps, key=gaps.__getitem__)
-                    problem += f"; {nearer} is nearer float64 ({gaps[nearer]:.3g} against {gaps[farther]:.3g})"
+                    problem += f"; {nearer} is nearer float64 "
+                    problem += f"({gaps[nearer]:.3g} against {gaps[farther]:.3g})"
                 problems.append(problem)
     if problems:
         outcome.verdict, outcome.detail = Verdict.ACCURACY_ERROR, "\n".join(problems)

@@ -152,7 +152,7 @@ class _Parser:
             return _tensor(token.column, *self.arguments("(", ")"))
         if token.text in ("list", "tuple", "paddle.Size"):
             self.take()
-            items = self.arguments(*("[]" if self.peek().text == "[" else "()"))[0]  # type: ignore[misc]
+            items = self.arguments(*("[]" if self.peek().text == "[" else "()"))[0]
             return items[0] if token.text == "paddle.Size" and len(items) == 1 else list(items)
         if token.text in _OPAQUE:
             self.take()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import struct
 
 import torch
@@ -11,30 +12,31 @@ from .. import reference
 from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import label_error
 from ..layout import Layout, arrange
-from ..tensor_list import address
+from ..pages import HUGE_PAGE, prefer_huge_pages
 from .build import Kernel, kernel
-from .jobs import LossAddresses, LossPlan, LossVariant
-from ..pages import prefer_huge_pages
+from .jobs import TILE_CLASSES, LossAddresses, LossPlan, LossVariant
 from .threads import launch, pack
 
 BLOCK_ELEMENTS = 1 << 15  # enough to pay for waking a thread
-MOST_BLOCKS = 256  # long runs keep two threads from faulting in the same huge page
-NARROW_ROW = 32
+FEWEST_BLOCKS, MOST_BLOCKS = 4 * (os.cpu_count() or 1), 256
+HUGE_PAGES_A_BLOCK = 4  # or two threads would fault in, and clear, the same page of a fresh output
 
+_CPU = torch.device("cpu")
 _pack_addresses = struct.Struct(f"{len(LossAddresses._fields) - 1}qd").pack
 
 
-def _choose_direction(layout: Layout, dense: bool, out: bool) -> tuple[bool, bool]:
-    """(across_rows, strided) for the variant."""
+def _choose_direction(layout: Layout, dense: bool, out: bool) -> tuple[bool, bool, bool]:
+    """(across_rows, strided, tiled) for the variant."""
     operands = [layout.logits] + [layout.target] * dense + [layout.out] * out
     classes_adjacent = all(strides.classes == 1 for strides in operands)
-    rows_adjacent = all(strides.inner == 1 for strides in operands)
-    many_rows = layout.inner >= 8 and layout.classes < 2**31
-    if many_rows and rows_adjacent:
-        return True, False
-    if many_rows and layout.classes < NARROW_ROW:
-        return True, True
-    return False, not classes_adjacent
+    if layout.inner >= 8 and layout.classes < 2**31:
+        if all(strides.inner == 1 for strides in operands):
+            return True, False, False
+        if classes_adjacent and layout.classes in TILE_CLASSES:
+            return True, False, True
+        if layout.classes in range(TILE_CLASSES.stop):
+            return True, True, False
+    return False, not classes_adjacent, False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,10 +52,11 @@ def _prepare(
 ) -> tuple[Kernel, bytes, int]:
     dense = target is not torch.int64
     spread = dense or spec.target_shift != 0
+    writes = log_prob or name == "loss_backward"
     variant = LossVariant(
         logits,
         target,
-        *_choose_direction(layout, dense, out=log_prob or name == "loss_backward"),
+        *_choose_direction(layout, dense, writes),
         spread=spread,
         class_weight=spread and class_weight,
         scaled=spec.logit_scale != 1 or spec.softcap is not None,
@@ -66,6 +69,9 @@ def _prepare(
     groups = layout.outer * layout.middle * groups_per_line
     group_elements = layout.classes * variant.group_rows
     groups_per_block = max(-(-BLOCK_ELEMENTS // group_elements), groups // MOST_BLOCKS)
+    if writes:
+        whole_pages = HUGE_PAGES_A_BLOCK * HUGE_PAGE // (group_elements * logits.itemsize)
+        groups_per_block = max(groups_per_block, min(whole_pages, groups // FEWEST_BLOCKS))
     plan = LossPlan(
         middle=layout.middle,
         inner=layout.inner,
@@ -91,6 +97,10 @@ def _prepare(
         floor=spec.floor or 0.0,
     )
     return kernel(name, variant), pack(plan), plan.blocks
+
+
+def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def _divide(a: float, b: float) -> float:
@@ -120,7 +130,7 @@ def loss_forward(
         "loss_forward", layout, spec, logits.dtype, target.dtype, weighted, stats, log_prob
     )
     dtype = working_dtype(logits.dtype)
-    saved = logits.new_empty((3, layout.rows), dtype=dtype)
+    saved = torch.empty(3, layout.rows, dtype=dtype, device=_CPU)
     loss = saved.new_empty(layout.row_shape) if spec.reduction == "none" else None
     entropy = saved.new_empty(layout.row_shape) if stats else None
     argmax = saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None
@@ -128,7 +138,7 @@ def loss_forward(
         prefer_huge_pages(out)
 
     tensors = (logits, target, *inputs[2:], saved, out, loss, entropy, argmax)
-    sums = launch(forward, _pack_addresses(*map(address, tensors), 0.0) + plan, blocks, 3 * blocks)
+    sums = launch(forward, _pack_addresses(*_addresses(tensors), 0.0) + plan, blocks, 3 * blocks)
     if any(sums[2::3]):
         raise _bad_label(inputs, spec, layout)
 
@@ -145,8 +155,8 @@ def loss_forward(
 
 def _scalar(value: float, dtype: torch.dtype) -> Tensor:
     if abs(value) > 3e38:  # scalar_tensor refuses to overflow to infinity
-        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu").to(dtype)
-    return torch.scalar_tensor(value, dtype=dtype, device="cpu")
+        return torch.scalar_tensor(value, dtype=torch.float64, device=_CPU).to(dtype)
+    return torch.scalar_tensor(value, dtype=dtype, device=_CPU)
 
 
 def loss_backward(
@@ -175,7 +185,7 @@ def loss_backward(
         factor = _divide(factor, divisor.item())
 
     tensors = (logits, target, *inputs[2:], saved, grad, per_row)
-    job = _pack_addresses(*map(address, tensors), 0, 0, factor) + plan
+    job = _pack_addresses(*_addresses(tensors), 0, 0, factor) + plan
     if launch(backward, job, blocks, 1)[0]:
         raise _bad_label(inputs, spec, layout)
     return grad

@@ -28,9 +28,10 @@ def _mix(x: tensor) -> tensor:
 
 @triton.jit
 def _noise_bits(key: tensor, element: tensor) -> tuple[tensor, tensor, tensor]:
-    x = (element + key) * 0x9E3779B1
-    first = _mix(x ^ _mix(key))
-    return first >> 16, first & 0xFFFF, ((first * 0x2C1B3C6D) ^ x) >> 16
+    x = element + key
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) ^ _mix(key)
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x >> 16, (x ^ (x >> 16)) & 0xFFFF, (x * 0x2C1B3C6D) >> 16
 
 
 @triton.jit
@@ -133,7 +134,7 @@ def adam_kernel(
     PIECE: constexpr,
     BLOCK: constexpr,
 ) -> None:
-    REAL: constexpr = float64 if WEIGHT_DTYPE == float64 else tl.float32
+    REAL: constexpr = float64 if float64 == WEIGHT_DTYPE else tl.float32
     number, first = _find_piece(table + tensors * WIDTH, tensors, PIECE)
     entry, constants = table + number * WIDTH, constants + number * 4
     stop = tl.minimum(first + PIECE, tl.load(entry + NUMEL))

@@ -67,7 +67,7 @@ def tanh_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr, noise: tl.tensor | None = None) -> tl.tensor:
     """Round to nearest even; or, for bfloat16 with 16 bits of `noise`, at random."""
-    if DTYPE == tl.bfloat16 and (noise is not None or INTERPRETED):
+    if tl.bfloat16 == DTYPE and (noise is not None or INTERPRETED):
         # The interpreter's own conversion does not round as hardware does.
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         if noise is None:

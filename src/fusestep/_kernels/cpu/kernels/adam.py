@@ -8,9 +8,9 @@ import torch
 from ...noise import noise_bits, noise_key
 from ...tensor_list import AdamEntry
 from ..jobs import PIECE, AdamJob, AdamVariant
-from ..simd.access import Span, element, narrow, widen, working_type
+from ..simd.access import Span, element, lane_order, narrow, widen, working_type
 from ..simd.binding import inlined
-from ..simd.vector import F64, I32, Vec, branch, call, fma, iota, maximum, sqrt, where
+from ..simd.vector import F64, I32, Vec, branch, call, fma, maximum, sqrt, where
 from .common import claim_block, first_piece, job_reader, read_entry, tensor_holding
 
 LANES = 16
@@ -28,6 +28,7 @@ class Constants(NamedTuple):
 def build(variant: AdamVariant) -> Callable[[int], None]:
     dtypes = variant.dtypes
     real = working_type(dtypes.weight)
+    paired = set(dtypes) <= {torch.bfloat16, None}
     read_job = job_reader(AdamJob)
 
     @inlined
@@ -51,7 +52,9 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
     def update(job: AdamJob, entry: AdamEntry, constants: Constants, i: Vec, stop: Vec) -> None:
         def span(name: str) -> Span:
             dtype = getattr(dtypes, name)
-            return Span(dtype, getattr(entry, name) + i * dtype.itemsize, LANES, stop - i)
+            return Span(
+                dtype, getattr(entry, name) + i * dtype.itemsize, LANES, stop - i, paired=paired
+            )
 
         def load(name: str) -> Vec:
             return span(name).load().to(real)
@@ -71,7 +74,7 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
 
         w_noise = m_noise = v_noise = None
         if variant.stochastic:
-            index = iota(LANES) + (entry.first_element + i)
+            index = lane_order(LANES, paired) + (entry.first_element + i)
             w_noise, m_noise, v_noise = noise_bits(constants.noise_key, index)
         span("exp_avg").store(m, m_noise)
         span("exp_avg_sq").store(v, v_noise)

@@ -1,4 +1,4 @@
-"""Advances each tensor's step count. Apart from Adam's kernel, whose threads all read the counts."""
+"""Advances each tensor's step count. Not in Adam's kernel, whose threads all read the counts."""
 
 from collections.abc import Callable
 

@@ -12,8 +12,8 @@ import torch
 from ..jobs import LossJob, LossVariant
 from ..simd.access import element
 from ..simd.binding import inlined
-from ..simd.maths import exp, expm1, log1p
-from ..simd.vector import F64, Operand, Vec, branch, fma, full, minimum, where
+from ..simd.maths import exp, exp_factors, expm1, log1p
+from ..simd.vector import F64, I32, Operand, Vec, branch, fma, full, minimum, where
 from .common import claim_block, job_reader
 from .rows import REST, SPREAD, TOP, Group, Rows
 
@@ -34,6 +34,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     rows = Rows(variant)
     step = rows.step
     read_job, locate = job_reader(LossJob), inlined(rows.locate)
+    tiled, square = variant.tiled, rows.square
+    fill_tiles, empty_tile = inlined(rows.fill_tiles), inlined(rows.empty_tile)
 
     def depth_and_slope(job: LossJob, x: Vec, top: Vec) -> tuple[Vec, Operand]:
         if variant.log_prob:  # the caller's, so it may be positive
@@ -89,13 +91,23 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 grad = where(row.confident & (d == 0), row.excess + (row.mass - q), grad)
             grad *= row.factor
         else:
-            grad = row.per_exp * exp(d)
+            power, fraction = exp_factors(d)
+            grad = row.per_exp * power * fraction
         grad *= slope
-        if not variant.dense:
-            grad = where(rows.is_label(group, j), row.at_label, grad)
-            if variant.across_rows:
-                grad = where(group.live, grad, 0.0)
-        rows.out(job, group, j).store(grad)
+        out = rows.out(job, group, j)
+        if variant.across_rows:  # too many streams for the hardware to follow
+            rows.prefetch(logits, job.plan.logits)
+            rows.prefetch(out, job.plan.out)
+            if not variant.dense:
+                grad = where(group.live, where(group.label.to(I32) == j, row.at_label, grad), 0.0)
+        out.store(grad)
+
+    @inlined
+    def store_label_gradient(job: LossJob, group: Group, row: Row) -> None:
+        """Along a row, one late store is cheaper than a test in every vector."""
+        if not (variant.dense or variant.across_rows):
+            span = element(variant.logits, group.out, group.label * job.plan.out.classes)
+            branch(group.label >= 0, lambda: span.store(row.at_label), lambda: None)
 
     @inlined
     def store_zero(job: LossJob, group: Group, j: Vec) -> None:
@@ -119,10 +131,17 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                     report_bad_label(results)
                 if group.any_live:
                     row = prepare(job, group)
+                    if tiled:
+                        for j in range(0, plan.classes, square):
+                            fill_tiles(job, group, j)
                     for j in range(0, plan.classes, step):
                         store_gradient(job, group, j, row)
+                    store_label_gradient(job, group, row)
                 else:
                     for j in range(0, plan.classes, step):
                         store_zero(job, group, j)
+                if tiled:
+                    for j in range(0, plan.classes, square):
+                        empty_tile(job, group, j)
 
     return kernel

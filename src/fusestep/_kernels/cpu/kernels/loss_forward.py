@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 
 from ..jobs import LossJob, LossVariant
-from ..simd.access import element
+from ..simd.access import element, lane_order
 from ..simd.binding import inlined
-from ..simd.maths import exp, log1p
+from ..simd.maths import exp_factors, log1p
 from ..simd.vector import (
+    F32,
     F64,
     I32,
     I64,
@@ -23,7 +24,6 @@ from ..simd.vector import (
     fma,
     fold,
     full,
-    iota,
     maximum,
     minimum,
     where,
@@ -58,6 +58,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     rows = Rows(variant)
     step, stats, log_prob = rows.step, variant.stats, variant.log_prob
     read_job, locate, lowest = job_reader(LossJob), inlined(rows.locate), inlined(rows.lowest)
+    tiled, square = variant.tiled, rows.square
+    fill_tiles, empty_tile = inlined(rows.fill_tiles), inlined(rows.empty_tile)
 
     def scaled_logits(job: LossJob, group: Group, j: Vec) -> Vec:
         scaled = rows.scale(job, rows.logits(job, group, j).load())
@@ -74,7 +76,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     @inlined
     def no_sums() -> Sums:
-        return Sums(*[full(0, rows.real, rows.lanes)] * len(Sums._fields))
+        zeros = Sums(*[full(0, rows.real, rows.lanes)] * len(Sums._fields))
+        return zeros._replace(ties=full(0, I32 if rows.real == F32 else I64, rows.lanes))
 
     @inlined
     def no_row_sums() -> Sums:
@@ -83,15 +86,13 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def accumulate(job: LossJob, group: Group, j: Vec, top: Vec, sums: Sums) -> Sums:
         logits = rows.logits(job, group, j)
-        if not variant.strided:
-            ahead = job.plan.logits.inner * (4 * rows.lanes if variant.across_rows else 1)
-            logits.prefetch(ahead * variant.logits.itemsize)
+        rows.prefetch(logits, job.plan.logits)
         d = rows.pad(job, group, j, rows.below_top(job, logits.load(), top)[0], -math.inf)
-        e = exp(d)
+        power, fraction = exp_factors(d)
         sums = sums._replace(
-            below=sums.below + where(d == 0, 0.0, e),
-            ties=sums.ties + where(d == 0, e, 0.0),
-            mean_depth=fma(e, where(e == 0, 0.0, d), sums.mean_depth),
+            below=fma(where(d == 0, 0.0, power), fraction, sums.below),
+            ties=sums.ties - (d == 0).to(sums.ties.element),  # true is -1
+            mean_depth=fma(power * fraction, where(power == 0, 0.0, d), sums.mean_depth),
         )
         if not variant.spread:
             return sums
@@ -162,7 +163,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     @inlined
     def store_argmax(job: LossJob, group: Group, found: Vec) -> None:
-        index = rows.over_classes(found.to(I64) * step + iota(step, I64), minimum)
+        index = rows.over_classes(
+            found.to(I64) * step + lane_order(step, rows.paired, I64), minimum
+        )
         rows.per_row(group, job.at.argmax, torch.int64).store(index)
 
     @inlined
@@ -193,6 +196,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                     skip(job, group)
                     continue
 
+                if tiled:
+                    for j in range(0, classes, square):
+                        fill_tiles(job, group, j)
                 peaks = lowest()
                 for j in range(0, classes, step):
                     peaks = raise_peak(job, group, j, peaks)
@@ -215,6 +221,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 if log_prob:
                     for j in range(0, classes, step):
                         store_log_prob(job, group, j, top, log_sum)
+                    if tiled:
+                        for j in range(0, classes, square):
+                            empty_tile(job, group, j)
             report(results, block, totals, bad_label)
 
     return kernel

@@ -3,7 +3,8 @@
 They take a group of rows at a time and step along its classes. A vector holds either many
 classes of one row, or one class of many rows; the second suits narrow rows and a class axis that
 is not last. Numbers that belong to a row are vectors with a lane for each row of the group, so
-the same arithmetic serves both.
+the same arithmetic serves both. Narrow rows that lie one after another in memory are first
+transposed into a tile on the stack.
 """
 
 import math
@@ -14,13 +15,12 @@ import torch
 
 from ...contract import working_dtype
 from ...layout import Strides
-from ..jobs import LossJob, LossVariant
-from ..simd.access import Span, element, gather, working_type
+from ..jobs import TILE_CLASSES, LossJob, LossVariant
+from ..simd.access import Span, element, gather, stack_buffer, working_type
 from ..simd.maths import tanh_and_slope
 from ..simd.vector import (
     BOOL,
     F64,
-    I32,
     I64,
     Operand,
     Vec,
@@ -32,6 +32,7 @@ from ..simd.vector import (
     iota,
     maximum,
     minimum,
+    transpose,
     where,
 )
 
@@ -44,6 +45,7 @@ class Group(NamedTuple):
     logits: Vec  # the addresses of the first row's first class
     target: Vec
     out: Vec
+    tiles: Vec  # the logits' (which the output replaces), then a dense target's
     live: Vec  # a real row, and not ignored
     label: Vec  # among these logits' classes, or -1
     any_live: Vec
@@ -60,6 +62,13 @@ class Rows:
         self.step = 1 if variant.across_rows else variant.lanes  # classes a vector
         self.dtype = working_dtype(variant.logits)
         self.real = working_type(variant.logits)
+        self.paired = (
+            variant.logits is torch.bfloat16
+            and variant.target in (torch.int64, torch.bfloat16)
+            and not (variant.across_rows or variant.strided or variant.class_weight)
+        )
+        self.tile_bytes = TILE_CLASSES.stop * self.lanes * self.dtype.itemsize
+        self.square = self.lanes // 2  # tiles are transposed in squares of this size
 
     def locate(self, job: LossJob, number: Vec) -> Group:
         plan, variant = job.plan, self.variant
@@ -89,6 +98,7 @@ class Rows:
             start(job.at.logits, plan.logits, variant.logits),
             start(job.at.target, plan.target, variant.target),
             start(job.at.out, plan.out, variant.logits),
+            stack_buffer(self.tile_bytes * (1 + variant.dense) * variant.tiled),
             live,
             label,
             any_lane(live),
@@ -130,13 +140,29 @@ class Rows:
     # One vector at class `j`.
 
     def logits(self, job: LossJob, group: Group, j: Vec) -> Span:
+        if self.variant.tiled:
+            return self._tile(group.tiles, j)
         return self._span(job, group, j, self.variant.logits, group.logits, job.plan.logits)
 
     def target(self, job: LossJob, group: Group, j: Vec) -> Span:
+        if self.variant.tiled:
+            return self._tile(group.tiles + self.tile_bytes, j)
         return self._span(job, group, j, self.variant.target, group.target, job.plan.target)
 
     def out(self, job: LossJob, group: Group, j: Vec) -> Span:
+        if self.variant.tiled:
+            return self._tile(group.tiles, j)
         return self._span(job, group, j, self.variant.logits, group.out, job.plan.out)
+
+    def prefetch(self, span: Span, strides: Strides) -> None:
+        """Fetch the same class of rows that are yet to come."""
+        if not (self.variant.strided or self.variant.tiled):
+            rows_ahead = 2 * self.lanes if self.variant.across_rows else 1
+            span.prefetch(strides.inner * (rows_ahead * span.dtype.itemsize))
+
+    def _tile(self, base: Vec, j: Vec, first_row: int = 0, lanes: int | None = None) -> Span:
+        address = base + (j * self.lanes + first_row) * self.dtype.itemsize
+        return Span(self.dtype, address, lanes or self.lanes)
 
     def _span(
         self, job: LossJob, group: Group, j: Vec, dtype: torch.dtype, base: Vec, strides: Strides
@@ -145,16 +171,11 @@ class Rows:
         address = base + (j * strides.classes if across or strided else j) * dtype.itemsize
         count = group.rows_left if across else job.plan.classes - j
         stride = (strides.inner if across else strides.classes) if strided else None
-        return Span(dtype, address, self.lanes, count, stride)
+        return Span(dtype, address, self.lanes, count, stride, self.paired)
 
     def pad(self, job: LossJob, group: Group, j: Vec, x: Vec, filler: float) -> Vec:
         """Keep the lanes past the last class out of a row's sums. Spare rows need no such care."""
         return x if self.variant.across_rows else self.logits(job, group, j).pad(x, filler)
-
-    def is_label(self, group: Group, j: Vec) -> Vec:
-        if self.variant.across_rows:
-            return group.label.to(I32) == j
-        return iota(self.lanes) == minimum(maximum(group.label - j, -1), self.lanes).to(I32)
 
     def spread_target(self, job: LossJob, group: Group, j: Vec) -> Vec:
         """q, but for an index target's own term."""
@@ -164,8 +185,54 @@ class Rows:
             q = fma(self.target(job, group, j).load().to(self.real), plan.target_scale, q)
         if self.variant.class_weight:
             weights = element(self.dtype, job.at.class_weight, plan.first_class + j)
-            q *= weights._replace(lanes=self.step, count=plan.classes - j).load()
+            q *= weights._replace(lanes=self.step, present=plan.classes - j).load()
         return q
+
+    # Tiles. The last square of a row overlaps the one before it, so that none needs a mask.
+
+    def fill_tiles(self, job: LossJob, group: Group, j: Vec) -> None:
+        plan, variant = job.plan, self.variant
+        operands = [(variant.logits, group.logits, plan.logits)]
+        operands += [(variant.target, group.target, plan.target)] * variant.dense
+        for index, operand in enumerate(operands):
+            for in_memory, in_tile in self._squares(job, group, j, *operand, index):
+                in_memory[0].prefetch(operand[2].inner * (self.lanes * operand[0].itemsize))
+                columns = transpose([span.load().to(self.real) for span in in_memory])
+                for span, column in zip(in_tile, columns, strict=True):
+                    span.store(column)
+
+    def empty_tile(self, job: LossJob, group: Group, j: Vec) -> None:
+        squares = self._squares(job, group, j, self.variant.logits, group.out, job.plan.out, 0)
+        # Spare rows land on the last real one, which is written after them.
+        for in_memory, in_tile in reversed(squares):
+            rows = transpose([span.load() for span in in_tile])
+            for span, row in reversed(list(zip(in_memory, rows, strict=True))):
+                span.store(row)
+
+    def _squares(
+        self,
+        job: LossJob,
+        group: Group,
+        j: Vec,
+        dtype: torch.dtype,
+        base: Vec,
+        strides: Strides,
+        tile: int,
+    ) -> list[tuple[list[Span], list[Span]]]:
+        size, tile_base = self.square, group.tiles + tile * self.tile_bytes
+        j = minimum(j, job.plan.classes - size)
+
+        def row(index: int) -> Span:
+            offset = minimum(group.rows_left - 1, index) * strides.inner + j
+            return Span(dtype, base + offset * dtype.itemsize, size)
+
+        return [
+            (
+                [row(first + k) for k in range(size)],
+                [self._tile(tile_base, j + k, first, size) for k in range(size)],
+            )
+            for first in range(0, self.lanes, size)
+        ]
 
     # From a logit x to z - top.
 

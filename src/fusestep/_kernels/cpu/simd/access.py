@@ -1,14 +1,13 @@
 """Loads and stores. Addresses are integers; 16-bit floats widen to float32 as they are loaded."""
 
-import functools
-import platform
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from llvmlite import ir
-from numba.core.registry import cpu_target
+from numba.core import cgutils
 
+from .target import converts_float16
 from .vector import (
     F16,
     F32,
@@ -21,8 +20,10 @@ from .vector import (
     Vec,
     branch,
     builder,
+    call,
     call_llvm,
     from_lanes,
+    halves,
     iota,
     mangled,
     minimum,
@@ -43,25 +44,41 @@ def working_type(dtype: torch.dtype) -> ir.Type:
     return F64 if dtype is torch.float64 else F32
 
 
-@functools.cache
-def _converts_float16() -> bool:
-    """Without F16C, LLVM calls a runtime routine that a JIT process lacks, and crashes."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return "+f16c" in features or platform.machine().lower() in ("aarch64", "arm64")
-
-
 def widen(stored: Vec, dtype: torch.dtype) -> Vec:
     if dtype is torch.bfloat16:
         return (stored.zero_extend(I32) << 16).view(F32)
     if dtype is not torch.float16:
         return stored
-    if _converts_float16():
+    if converts_float16():
         return stored.view(F16).to(F32)
     bits = stored.zero_extend(I32)
     magnitude = (bits & 0x7FFF) << 13
     finite = (magnitude.view(F32) * 2.0**112).view(I32)  # re-biases, subnormals included
     special = magnitude | 0x7F800000
     return (where(magnitude >= 0x7C00 << 13, special, finite) | (bits & 0x8000) << 16).view(F32)
+
+
+def _round_to_high_half(x: Vec, noise: Vec | None) -> Vec:
+    """The bits of a float32, whose high half is then the rounded bfloat16."""
+    # The clamps keep the carry out of a NaN's sign. Arithmetic's NaNs are quiet, and survive.
+    bits = call("umin", call("smin", x.to(F32).view(I32), 0x7FFF0000), 0xFFFF0000)
+    return bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise)
+
+
+def _widen_pairs(stored: Vec) -> Vec:
+    pairs = stored.view(I32, stored.lanes // 2)
+    return (pairs << 16).shuffle(list(range(stored.lanes)), pairs & 0xFFFF0000).view(F32)
+
+
+def _narrow_pairs(x: Vec, noise: Vec | None) -> Vec:
+    even, odd = halves(_round_to_high_half(x, noise))
+    return ((even >> 16) | (odd & 0xFFFF0000)).view(I16, x.lanes)
+
+
+def lane_order(lanes: int, paired: bool, element: ir.Type = I32) -> Vec:
+    """Which element each lane holds."""
+    order = iota(lanes, element)
+    return order.shuffle([*range(0, lanes, 2), *range(1, lanes, 2)]) if paired else order
 
 
 def narrow(x: Vec, dtype: torch.dtype, noise: Vec | None = None) -> Vec:
@@ -71,9 +88,8 @@ def narrow(x: Vec, dtype: torch.dtype, noise: Vec | None = None) -> Vec:
     x = x.to(F32)
     bits = x.view(I32)
     if dtype is torch.bfloat16:
-        carry = ((bits >> 16) & 1) + 0x7FFF if noise is None else noise
-        return (where(x != x, 0x7FC00000, bits + carry) >> 16).to(I16)
-    if _converts_float16():
+        return (_round_to_high_half(x, noise) >> 16).to(I16)
+    if converts_float16():
         return x.to(F16).view(I16)
     magnitude = bits & 0x7FFFFFFF
     normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
@@ -87,16 +103,19 @@ def _pointer(address: Vec, to: ir.Type, lane: int = 0) -> ir.Value:
 
 
 class Span(NamedTuple):
-    """Where a vector lives: `lanes` elements from `address`, of which `count` (>= 1) exist."""
+    """Where a vector lives: `lanes` elements from `address`, of which the first `present` exist."""
 
     dtype: torch.dtype
     address: Vec
     lanes: int = 1
-    count: Vec | None = None  # None: all of them
+    present: Vec | None = None  # None: all of them
     stride: Vec | None = None  # in elements; None: adjacent
+    # For adjacent bfloat16: the even elements fill the first lanes and the odd ones the rest. That
+    # converts with no shuffles, but all the spans whose lanes meet must agree on it.
+    paired: bool = False
 
     def load(self) -> Vec:
-        """The lanes past `count` hold anything."""
+        """The lanes past `present` hold anything."""
         stored = _STORED[self.dtype]
         vector = ir.VectorType(stored, self.lanes)
         if self.stride is not None:
@@ -108,14 +127,14 @@ class Span(NamedTuple):
             name = f"llvm.masked.load.{mangled(vector)}.p0"
             return Vec(call_llvm(name, vector, pointer, I32(1), self._mask(), vector(None)))
 
-        return widen(
-            self._whole_or(lambda: Vec(builder().load(pointer, align=1)), tail), self.dtype
-        )
+        loaded = self._whole_or(lambda: Vec(builder().load(pointer, align=1)), tail)
+        return _widen_pairs(loaded) if self.paired else widen(loaded, self.dtype)
 
     def store(self, x: Vec, noise: Vec | None = None) -> None:
-        stored = narrow(x, self.dtype, noise).broadcast(self.lanes)
+        x = x.broadcast(self.lanes)
+        stored = _narrow_pairs(x, noise) if self.paired else narrow(x, self.dtype, noise)
         if self.stride is not None:
-            # Lanes past `count` land on the last real element, which is written after them.
+            # Lanes past `present` land on the last real element, which is written after them.
             for lane, address in reversed(list(enumerate(self._lane_addresses()))):
                 builder().store(stored.lane(lane), _pointer(address, stored.element), align=1)
             return
@@ -131,9 +150,10 @@ class Span(NamedTuple):
         self._whole_or(whole, tail)
 
     def pad(self, x: Vec, filler: float) -> Vec:
-        """`x`, with `filler` in the lanes past `count`."""
+        """`x`, with `filler` in the lanes past `present`."""
         x = x.broadcast(self.lanes)
-        return self._whole_or(lambda: x, lambda: where(Vec(self._mask()), x, filler))
+        order = lane_order(self.lanes, self.paired)
+        return self._whole_or(lambda: x, lambda: where(order < self._present(), x, filler))
 
     def prefetch(self, bytes_ahead: Operand) -> None:
         """Ask for what lies ahead of an unstrided span. A prefetch cannot fault."""
@@ -143,17 +163,20 @@ class Span(NamedTuple):
 
     def _whole_or(self, whole: Callable[[], Vec | None], tail: Callable[[], Vec | None]) -> Any:
         # Masked accesses cost a branch a lane on some targets, so only the tail takes them.
-        if self.count is None or self.lanes == 1:
+        if self.present is None or self.lanes == 1:
             return whole()
-        return branch(self.count >= self.lanes, whole, tail)
+        return branch(self.present >= self.lanes, whole, tail)
 
     def _mask(self) -> ir.Value:
-        assert self.count is not None
-        return (iota(self.lanes) < self.count).value
+        return (iota(self.lanes) < self._present()).value
+
+    def _present(self) -> Vec:
+        assert self.present is not None
+        return self.present
 
     def _lane_addresses(self) -> list[Vec]:
         assert self.stride is not None
-        last = self.lanes - 1 if self.count is None else self.count - 1
+        last = self.lanes - 1 if self.present is None else self.present - 1
         step = self.stride * self.dtype.itemsize
         zero = self.address * 0
         return [self.address + minimum(zero + lane, last) * step for lane in range(self.lanes)]
@@ -168,6 +191,13 @@ def gather(dtype: torch.dtype, base: Vec, indices: Vec) -> Vec:
     addresses = base + indices.to(I64) * dtype.itemsize
     pointers = (_pointer(addresses, _STORED[dtype], lane) for lane in range(addresses.lanes))
     return widen(from_lanes([builder().load(p, align=1) for p in pointers]), dtype)
+
+
+def stack_buffer(size: int) -> Vec:
+    """The address of `size` bytes that last as long as the kernel's call."""
+    buffer = cgutils.alloca_once(builder(), ir.ArrayType(I8, size))
+    buffer.align = CACHE_LINE
+    return from_lanes([builder().ptrtoint(buffer, I64)], weak=True)
 
 
 def fetch_and_increment(address: Vec) -> Vec:

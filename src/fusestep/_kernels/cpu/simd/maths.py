@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from .vector import F32, F64, I32, I64, Operand, Vec, call, fma, maximum, where
+from .target import fuses_multiply_add
+from .vector import F32, F64, I32, I64, Vec, call, fma, maximum, where
 
 
 class _Format(NamedTuple):
@@ -40,9 +41,12 @@ _FORMATS = {
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
-    total: Operand = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(x, total, coefficient)
+    """Horner's rule in x^2. It halves the chain of dependent steps, which is what limits exp."""
+    square = x * x
+    pairs = [coefficients[k : k + 2] for k in range(0, len(coefficients), 2)]
+    total, *lower = (fma(x, pair[1], pair[0]) if pair[1:] else pair[0] for pair in reversed(pairs))
+    for term in lower:
+        total = fma(square, total, term)
     assert isinstance(total, Vec)
     return total
 
@@ -55,15 +59,24 @@ def _reduce(x: Vec) -> tuple[Vec, Vec, Vec]:
     shifter = 1.5 * 2.0**form.mantissa_bits + form.bias
     shifted = fma(x, math.log2(math.e), shifter)
     n = shifted - shifter
-    r = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
+    if x.element == F32 and fuses_multiply_add():
+        r = fma(n, -math.log(2), x)  # float32's ln(2) happens to be good to 2e-9
+    else:
+        r = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
     power = (shifted.view(form.integer) << form.mantissa_bits).view(x.element)
     return power, r, _polynomial(r, form.expm1_series)
 
 
-def exp(x: Vec) -> Vec:
-    """Within 1.5 ULP for x <= 88. Exactly 1 at 0, and 0 from -88 down (float64: -709)."""
+def exp_factors(x: Vec) -> tuple[Vec, Vec]:
+    """A power of two and a number near 1, for a caller that can fuse their product into its own."""
     power, r, series = _reduce(x)
-    return power * fma(r, series, 1.0)
+    return power, fma(r, series, 1.0)
+
+
+def exp(x: Vec) -> Vec:
+    """Within 1.5 + |x| / 20 ULP for x <= 88. Exactly 1 at 0; 0 from -88 down (float64: -709)."""
+    power, fraction = exp_factors(x)
+    return power * fraction
 
 
 def expm1(x: Vec) -> Vec:

@@ -117,12 +117,13 @@ class Vec:
     def zero_extend(self, element: ir.Type) -> Vec:
         return self._cast("zext", element)
 
-    def view(self, element: ir.Type) -> Vec:
-        """Reinterpret each lane's bits."""
-        return self._cast("bitcast", element)
+    def view(self, element: ir.Type, lanes: int | None = None) -> Vec:
+        """Reinterpret the bits."""
+        return self._cast("bitcast", element, lanes)
 
-    def _cast(self, name: str, element: ir.Type) -> Vec:
-        return Vec(getattr(builder(), name)(self.value, ir.VectorType(element, self.lanes)))
+    def _cast(self, name: str, element: ir.Type, lanes: int | None = None) -> Vec:
+        result = ir.VectorType(element, lanes or self.lanes)
+        return Vec(getattr(builder(), name)(self.value, result))
 
     def shuffle(self, picks: list[int], other: Vec | None = None) -> Vec:
         """Lanes by number; `other`'s follow this vector's."""
@@ -219,12 +220,39 @@ def minimum(a: Vec, b: Operand) -> Vec:
     return where(a > b, b, a)
 
 
+def halves(x: Vec) -> tuple[Vec, Vec]:
+    lanes = list(range(x.lanes))
+    return x.shuffle(lanes[: x.lanes // 2]), x.shuffle(lanes[x.lanes // 2 :])
+
+
 def fold(x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     """Reduce the lanes to one, pairwise and in a fixed order."""
     while x.lanes > 1:
-        half = x.lanes // 2
-        x = combine(x.shuffle(list(range(half))), x.shuffle(list(range(half, x.lanes))))
+        x = combine(*halves(x))
     return x
+
+
+def transpose(rows: list[Vec]) -> list[Vec]:
+    """Of a square. Each round interleaves two vectors within 128 bits, or swaps such parts."""
+    size = len(rows)
+    part = min(size, 128 // bits_of(rows[0].element))
+    rows = list(rows)
+    for _ in range(part.bit_length() - 1):
+        low = [k - k % part + k % part // 2 + k % 2 * size for k in range(size)]
+        rows = [
+            rows[first + k].shuffle([pick + half for pick in low], rows[first + k + part // 2])
+            for first in range(0, size, part)
+            for k in range(part // 2)
+            for half in (0, part // 2)
+        ]
+    while part < size:
+        low = [k + size - part if k & part else k for k in range(size)]
+        rows = [
+            rows[k & ~part].shuffle([pick + (k & part) for pick in low], rows[k | part])
+            for k in range(size)
+        ]
+        part *= 2
+    return rows
 
 
 def any_lane(mask: Vec) -> Vec:

@@ -1,0 +1,78 @@
+"""`fusestep check` and `fusestep bench`. Nothing here depends on how long anything takes."""
+
+import importlib.util
+import json
+import sys
+
+import pytest
+import torch
+
+from fusestep._kernels import cpu
+from fusestep.bench import workloads
+from fusestep.cli import main
+from tests.helpers import run_python
+
+TINY = ["bench", "--device", "cpu", "--no-compile", "--repeats", "1", "--scale", "0.004"]
+
+
+def test_check_passes(backend, capsys):
+    with torch.device("cpu"):
+        assert main(["check", "--backend", backend]) == 0
+    assert "21 of 21 checks passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("factor", [1.00001, torch.nan])
+def test_check_notices_a_wrong_gradient(monkeypatch, capsys, factor):
+    backward = cpu.loss_backward
+    monkeypatch.setattr(cpu, "loss_backward", lambda *a, **k: backward(*a, **k) * factor)
+    assert main(["check", "--backend", "cpu"]) == 1
+    output = capsys.readouterr().out
+    assert "MISMATCH  cross-entropy, wide rows, float32" in output
+    assert "threads" in output
+
+
+def test_bench_runs_every_kind_of_case(capsys, tmp_path):
+    cases = ["bfloat16", "dense", "ort", "half ignored", "1000x768"]
+    plot = ["--plot", str(tmp_path / "plot.png")] if importlib.util.find_spec("matplotlib") else []
+    assert main([*TINY, *cases, *plot, "--json"]) == 0
+    records = {record["case"]: record for record in json.loads(capsys.readouterr().out)["cases"]}
+    assert len(records) == 7
+    ours = records["loss 2048x32000 bfloat16"]["contenders"]["fusestep"]
+    assert ours["peak_bytes"] == pytest.approx(8 * 32000 * 2, rel=0.01)
+    assert ours["gigabytes_per_second"] * ours["seconds"] == pytest.approx(
+        3 * 8 * 32000 * 2e-9, rel=0.01
+    )
+    assert not plot or (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="needs Paddle")
+def test_bench_runs_a_peer_in_another_interpreter(capsys):
+    assert main([*TINY, "4096x1000", "--paddle", sys.executable]) == 0
+    assert "Paddle" in capsys.readouterr().out
+
+
+def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(
+        workloads, "cross_entropy", lambda x, y, **_: torch.nn.functional.cross_entropy(x * 1.01, y)
+    )
+    assert main([*TINY, "4096x1000"]) == 1
+    assert "fusestep and torch eager differ" in capsys.readouterr().err
+    assert main([*TINY, "no such case"]) == 2
+
+
+def test_a_missing_extra_is_named():
+    code = """
+        import sys
+        sys.modules.update(dict.fromkeys(["transformers", "onnx", "paddle", "matplotlib"]))
+        import fusestep
+        from fusestep.cli import main
+        for use in (lambda: fusestep.hf, lambda: fusestep.ort.Session("model.onnx")):
+            try:
+                use()
+            except ImportError as error:
+                print(error, file=sys.stderr)
+        line = 'paddle.nn.functional.cross_entropy(Tensor([2], "float32"), Tensor([], "int64"))'
+        assert main(["parity", "--config", line]) == main(["bench", "--plot", "x.png"]) == 2
+    """
+    errors = run_python(code).stderr
+    assert all(f"'{extra}' extra" in errors for extra in ("hf", "onnx", "parity", "bench"))
