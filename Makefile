@@ -24,7 +24,7 @@ bench: $(VENV)/demo.done
 # These two install nothing: they use the machine's own torch and Triton.
 test-gpu:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
-	$(PYTHON) -m pytest -q -k "on_gpu or gpu_hardware" --ignore tests/kernels/test_simd.py --ignore tests/hf $(ARGS)
+	$(PYTHON) -m pytest -q -k "on_gpu or gpu_hardware" $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m fusestep bench --device cuda $(ARGS)

@@ -60,7 +60,7 @@ def _logits(options: Options) -> Lines:
     if options.emulate is None:
         clamp = ["if input.is_cpu:", *(f"    {line}" for line in clamp)]
     return [
-        f"# Unlike torch: on a CPU, logits are floored at {-CPU_FLOOR:g} below their row's largest.",
+        f"# Unlike torch: on a CPU, logits are floored at {-CPU_FLOOR:g} below the row's largest.",
         f"logits = input - input.detach().amax({options.axis}, keepdim=True)",
         *clamp,
     ]

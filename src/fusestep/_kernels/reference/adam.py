@@ -42,7 +42,8 @@ def _noise(slot: AdamSlot, seed: int | None, t: Tensor) -> list[Tensor | None]:
         return [None] * 3
     weight = slot.weight
     order = torch.arange(weight.numel(), device=weight.device) + slot.first_element
-    key = noise_key(*map(_Unsigned, (seed, seed >> 32, slot.stream)), _Unsigned(t.long()))
+    parts: list[Tensor | int] = [seed, seed >> 32, slot.stream, t.long()]
+    key = noise_key(*map(_Unsigned, parts))
     bits = noise_bits(key, _Unsigned(order.as_strided(weight.shape, weight.stride())))
     return [part.value.int() for part in bits]
 

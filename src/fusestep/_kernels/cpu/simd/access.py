@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
 from .target import converts_float16
 from .vector import (
@@ -195,7 +194,8 @@ def gather(dtype: torch.dtype, base: Vec, indices: Vec) -> Vec:
 
 def stack_buffer(size: int) -> Vec:
     """The address of `size` bytes that last as long as the kernel's call."""
-    buffer = cgutils.alloca_once(builder(), ir.ArrayType(I8, size))
+    with builder().goto_entry_block():  # numba's `alloca_once` would clear it, a byte at a time
+        buffer = builder().alloca(ir.ArrayType(I8, size))
     buffer.align = CACHE_LINE
     return from_lanes([builder().ptrtoint(buffer, I64)], weak=True)
 
