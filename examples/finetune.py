@@ -8,66 +8,105 @@ import codecs
 import math
 import multiprocessing
 import resource
-import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
 
 import torch
 
 import fusestep
 
-AGREEMENT = 1e-4  # relative; float32 rounding, grown over a short run
+# Relative. Stock float32 strays from a float64 run by parts in 10,000, as --float64 shows.
+AGREEMENT = 1e-3
 
 
-class Run(NamedTuple):
-    losses: list[float]
-    step_seconds: float
-    peak_bytes: int
+class Run:
+    """One side of the comparison. Each lives in a process of its own, for its own peak memory."""
+
+    current: "Run"
+
+    def __init__(self, side: str, options: argparse.Namespace) -> None:
+        dtype = torch.float64 if side == "float64" else torch.float32
+        self.side, self.device = side, options.device
+        self.model = quiet_transformers().AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=dtype
+        )
+        self.model.to(options.device).train()
+        if side == "fusestep":
+            fusestep.hf.patch(self.model)
+            self.optimizer = fusestep.AdamW(self.model.parameters(), options.lr, max_grad_norm=1.0)
+        else:
+            self.optimizer = torch.optim.AdamW(self.model.parameters(), options.lr, fused=True)
+        torch.manual_seed(0)  # the same dropout on every side
+
+    def step(self, tokens: list[list[int]]) -> tuple[float, float, int]:
+        """The loss, the seconds taken, and the peak memory so far."""
+        batch, start = torch.tensor(tokens, device=self.device), time.perf_counter()
+        if self.side == "float64":  # the model's own loss would round the logits to float32
+            logits = self.model(batch, use_cache=False).logits[:, :-1]
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        else:
+            loss = self.model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        if self.side != "fusestep":
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item(), time.perf_counter() - start, peak_bytes(self.device)
 
 
-def train(options: argparse.Namespace, text: str, fused: bool) -> Run:
+def start_run(side: str, options: argparse.Namespace) -> None:
+    Run.current = Run(side, options)
+
+
+def take_step(tokens: list[list[int]]) -> tuple[float, float, int]:
+    return Run.current.step(tokens)
+
+
+def quiet_transformers():
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(options.model).encode(text))
+    return transformers
+
+
+def draw_batches(options: argparse.Namespace) -> list[list[list[int]]]:
+    """Three epochs over a sample of the text, so that a short run shows the loss falling."""
+    tokenizer = quiet_transformers().AutoTokenizer.from_pretrained(options.model)
+    tokens = torch.tensor(tokenizer.encode(read_text(options.text)))
     if len(tokens) < options.length:
         raise ValueError(
             f"the text has {len(tokens)} tokens: expected at least --length, {options.length}"
         )
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model.to(options.device).train()
+    windows, epoch = tokens.unfold(0, options.length, 1), -(-options.steps // 3)
+    picks = torch.randint(len(windows), (epoch, options.batch), generator=torch.manual_seed(0))
+    return (windows[picks].tolist() * 3)[: options.steps]
 
-    if fused:
-        fusestep.hf.patch(model)
-        optimizer = fusestep.AdamW(model.parameters(), options.lr, max_grad_norm=1.0)
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), options.lr, fused=True)
 
-    torch.manual_seed(0)
-    windows = tokens.unfold(0, options.length, 1)
-    batches = windows[torch.randint(len(windows), (options.steps, options.batch))].to(
-        options.device
-    )
-    losses, seconds = [], []
-    for batch in batches:
-        start = time.perf_counter()
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        if not fused:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - start)
-        if sys.stderr.isatty():
-            name = "fusestep" if fused else "stock"
-            print(f"{name}: step {len(losses)} of {options.steps}   ", end="\r", file=sys.stderr)
-    return Run(losses, statistics.median(seconds), peak_bytes(options.device))
+def compare(options: argparse.Namespace) -> dict[str, list[tuple[float, float, int]]]:
+    """The sides take turns, a step at a time, so that the machine's drift falls on all alike."""
+    sides = ["stock", "fusestep"] + ["float64"] * options.float64
+    batches, spawn = draw_batches(options), multiprocessing.get_context("spawn")
+    history = {side: [] for side in sides}
+    with ExitStack() as stack:
+        workers = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
+        for started in [
+            worker.submit(start_run, side, options) for side, worker in workers.items()
+        ]:
+            started.result()
+        print(f"{'step':>12}", *(f"{side:>10}" for side in sides))
+        for step, batch in enumerate(batches, start=1):
+            for side, worker in workers.items():
+                history[side].append(worker.submit(take_step, batch).result())
+            losses = [steps[-1][0] for steps in history.values()]
+            height = losses[1] / history["fusestep"][0][0]
+            bar = "#" * round(30 * min(height, 1.5)) if math.isfinite(height) else ""
+            print(f"{step:12}", *(f"{loss:10.6f}" for loss in losses), "", bar, flush=True)
+    return history
 
 
 def peak_bytes(device: str) -> int:
@@ -101,36 +140,37 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--text", type=Path, help="default: Python's own documentation topics")
-    parser.add_argument("--steps", type=positive, default=20)
-    parser.add_argument("--batch", type=positive, default=4)
+    parser.add_argument("--steps", type=positive, default=12)
+    parser.add_argument("--batch", type=positive, default=8)
     parser.add_argument("--length", type=positive, default=128)
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--float64", action="store_true", help="add a stock float64 run, as a referee"
+    )
     options = parser.parse_args()
 
     print(f"{options.model}: {options.steps} steps of {options.batch} x {options.length} tokens")
     try:
-        text, spawn = read_text(options.text), multiprocessing.get_context("spawn")
-        # A process for each run, so that each has its own peak memory.
-        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-            stock, fused = (
-                pool.submit(train, options, text, side).result() for side in (False, True)
-            )
+        history = compare(options)
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-
-    print(f"\n{'step':>12} {'stock':>10} {'fusestep':>10} {'difference':>11}")
-    for step, (a, b) in enumerate(zip(stock.losses, fused.losses, strict=True), start=1):
-        bar = "#" * round(30 * b / max(fused.losses)) if math.isfinite(b) else ""
-        print(f"{step:12} {a:10.6f} {b:10.6f} {b - a:11.1e}  {bar}")
-    print(f"{'median step':>12} {stock.step_seconds:9.2f}s {fused.step_seconds:9.2f}s", end=" ")
-    print(f"{stock.step_seconds / fused.step_seconds:10.2f}x")
-    print(f"{'peak MiB':>12} {stock.peak_bytes / 2**20:10.0f} {fused.peak_bytes / 2**20:10.0f}")
-    gap = max(abs(a - b) / a for a, b in zip(stock.losses, fused.losses, strict=True))
+    results = {side: torch.tensor(steps, dtype=torch.float64).T for side, steps in history.items()}
+    print(f"{'median step':>12}", *(f"{r[1].quantile(0.5):9.2f}s" for r in results.values()))
     print(
-        f"\nThe curves {'agree' if gap <= AGREEMENT else 'DIFFER'}: by {gap:.1e} at most, relative."
+        f"{'peak MiB':>12}", *(f"{r[2].max() / 2**20:10.0f}" for r in results.values()), end="\n\n"
     )
-    return int(not gap <= AGREEMENT)
+
+    def gap(a: str, b: str) -> float:
+        return (results[a][0] / results[b][0] - 1).abs().max().item()
+
+    if options.float64:
+        for side in ("stock", "fusestep"):
+            print(f"{side} is within {gap(side, 'float64'):.1e} of float64.")
+    difference = gap("stock", "fusestep")
+    agree = difference <= AGREEMENT
+    print(f"The curves {'agree' if agree else 'DIFFER'}: by {difference:.1e} at most, relative.")
+    return int(not agree)
 
 
 if __name__ == "__main__":

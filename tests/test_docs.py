@@ -52,10 +52,21 @@ def test_the_demo(tmp_path):
     tiny().save_pretrained(tmp_path)
     (tmp_path / "text").write_text(" ".join(list(words)[:9] * 9), "utf-16")
     code = "import sys; from examples.finetune import main; sys.exit(main())"
-    options = ["--model", tmp_path, "--text", tmp_path / "text", "--length", 16, "--lr", 0.01]
+    options = [
+        "--model",
+        tmp_path,
+        "--text",
+        tmp_path / "text",
+        "--length",
+        16,
+        "--lr",
+        0.02,
+        "--steps",
+        20,
+    ]
     output = run_python(code, *options).stdout
     losses = [float(loss) for loss in re.findall(r"^ +\d+ +[\d.]+ +([\d.]+)", output, re.MULTILINE)]
-    assert "The curves agree" in output
+    assert float(re.search(r"The curves agree: by (\S+)", output)[1]) < 1e-4
     assert len(losses) == 20
     assert losses[-1] < losses[0] / 2
 

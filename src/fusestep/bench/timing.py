@@ -12,6 +12,9 @@ from torch import Tensor
 
 OURS = "fusestep"
 SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within a sample
+# Calls quicker than this run once, untimed, before each sample. Otherwise a contender's time
+# depends on how long the others took: a virtual machine hands idle pages back to its host.
+LONGEST_REHEARSAL = 1.0
 
 
 @dataclass
@@ -106,6 +109,8 @@ def median_seconds(contenders: dict[str, Contender], rounds: int, device: str) -
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            if warm[name] < LONGEST_REHEARSAL:
+                _sample(contenders[name], 1, device)
             calls = max(1, int(SHORTEST_SAMPLE / warm[name]))
             samples[name].append(_sample(contenders[name], calls, device))
     return {name: statistics.median(times) for name, times in samples.items()}
