@@ -103,7 +103,7 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
         partials=partials,
         DTYPE=TRITON_DTYPES[tensors[0].dtype],
         PIECE=NORM_PIECE,
-        BLOCK=NORM_BLOCK,
+        BLOCK=NORM_BLOCK // 2 if tensors[0].dtype is torch.float64 else NORM_BLOCK,
     )
     launch(total_kernel, device, 1, partials=partials, count=pieces, total=total, num_warps=8)
     return total
