@@ -7,9 +7,6 @@ import numpy as np
 
 from .calls import Call
 
-# A row's logits are uniform within one of these: flat, sharp, or past Paddle's CPU floor.
-SPREADS = (0.6, 6.0, 50.0)
-
 
 def generator_for(call: Call, seed: int) -> np.random.Generator:
     """Keyed on the call, so that a line draws the same alone, in any file, and however typed."""
@@ -39,13 +36,15 @@ def _distribution(random: np.random.Generator, shape: tuple[int, ...], axis: int
     return values / values.sum(axis if axis < len(shape) else None, keepdims=True)
 
 
-def draw(call: Call, random: np.random.Generator) -> dict[str, np.ndarray]:
+def draw(
+    call: Call, random: np.random.Generator, spreads: tuple[float, ...]
+) -> dict[str, np.ndarray]:
     shape, label = call.tensors["input"].shape, call.tensors["label"]
     axis = _option(call, "axis", -1) % max(len(shape), 1)
     smooths = _option(call, "label_smoothing", 0.0) > 0
     if _option(call, "use_softmax", True):
-        spreads = _in_turn(random, SPREADS, _one_a_row(shape, axis))
-        arrays = {"input": random.uniform(-1, 1, shape) * spreads}
+        widths = _in_turn(random, spreads, _one_a_row(shape, axis))
+        arrays = {"input": random.uniform(-1, 1, shape) * widths}
     else:
         arrays = {"input": _distribution(random, shape, axis)}
 
