@@ -99,6 +99,11 @@ def swap_moment_data(param, optimizer):
     optimizer.state[param]["exp_avg_sq"].data = torch.ones_like(param)
 
 
+def transpose_moment_in_place(param, optimizer):
+    moment = optimizer.state[param]["exp_avg"]
+    moment.data = moment.data.t()
+
+
 def reset_state(param, optimizer):
     optimizer.state.clear()
 
@@ -110,7 +115,16 @@ def grow(param, optimizer):
 
 
 @pytest.mark.parametrize(
-    "change", [swap_data, transpose_in_place, replace_moment, swap_moment_data, reset_state, grow]
+    "change",
+    [
+        swap_data,
+        transpose_in_place,
+        replace_moment,
+        swap_moment_data,
+        transpose_moment_in_place,
+        reset_state,
+        grow,
+    ],
 )
 def test_changes_between_steps_are_noticed(change):
     results = []

@@ -86,9 +86,7 @@ class AdamPlan:
         self._written = [tensor for _, tensor in written]
         self._addresses = list(map(Tensor.data_ptr, self._written))
         self._grad_bytes = [span(grad) * grad.element_size() for grad in grads]
-        # State that keeps its address keeps its memory. Only a parameter is ever reshaped in place.
-        self._params = [slot.weight if slot.mirror is None else slot.mirror for slot in slots]
-        self._param_guard, self._grad_guard = _guard(self._params), _guard(grads)
+        self._state_guard, self._grad_guard = _guard(self._written), _guard(grads)
 
     def still_fits(self, grads: Sequence[Tensor]) -> bool:
         """Whether the checks still hold, for the same slots and these gradients.
@@ -96,7 +94,7 @@ class AdamPlan:
         With many small tensors this is most of a step, so every loop in it runs in C.
         """
         if not (
-            self._param_guard.check(*self._params)
+            self._state_guard.check(*self._written)
             and list(map(Tensor.data_ptr, self._written)) == self._addresses
             and len(grads) == len(self._grad_bytes)
             and self._grad_guard.check(*grads)

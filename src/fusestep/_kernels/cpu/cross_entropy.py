@@ -100,6 +100,7 @@ def _prepare(
 
 
 def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
+    """`tensor_list.address` without a call for each tensor, which a tiny loss would feel."""
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
