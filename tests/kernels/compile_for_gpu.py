@@ -19,6 +19,7 @@ import fusestep
 from fusestep._kernels import gpu, use_backend
 from fusestep._kernels.adam_plan import AdamPlan
 from fusestep._kernels.contract import AdamSlot, AdamSpec, LossInputs, LossSpec
+from fusestep._kernels.tensor_list import Located
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -53,7 +54,8 @@ def step_with_float16_moments():
     weight, (m, v, mirror, grad) = torch.zeros(64), torch.zeros(4, 64, dtype=F16)
     slot = AdamSlot(weight, m, v, mirror=mirror)
     plan = AdamPlan([slot], [grad], [{name: name for name in (*slot._fields, "grad")}])
-    plan.run([grad], AdamSpec(0.1, 0.9, 0.99, 1e-8, step=1, decay_after=True, write_delta=True))
+    spec = AdamSpec(0.1, 0.9, 0.99, 1e-8, step=1, decay_after=True, write_delta=True)
+    plan.run(Located.of([grad]), spec)
 
 
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4, "return_stats": True}

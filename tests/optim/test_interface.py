@@ -104,6 +104,31 @@ def transpose_moment_in_place(param, optimizer):
     moment.data = moment.data.t()
 
 
+def swap_moment_object(param, optimizer):
+    torch.utils.swap_tensors(optimizer.state[param]["exp_avg"], torch.ones_like(param))
+
+
+def share_memory(param, optimizer):
+    for tensor in (param, *optimizer.state[param].values()):
+        tensor.share_memory_()
+
+
+def replace_step_with_its_equal(param, optimizer):
+    optimizer.state[param]["step"] = optimizer.state[param]["step"].clone()
+
+
+def replace_state_with_its_copy(param, optimizer):
+    optimizer.state[param] = copy.deepcopy(optimizer.state[param])
+
+
+def move_gradient_into_a_bucket(param, optimizer):
+    param.grad = torch.randn(20)[7:16].view(3, 3)
+
+
+def negate_gradient_lazily(param, optimizer):
+    param.grad = torch._neg_view(param.grad)
+
+
 def reset_state(param, optimizer):
     optimizer.state.clear()
 
@@ -122,6 +147,12 @@ def grow(param, optimizer):
         replace_moment,
         swap_moment_data,
         transpose_moment_in_place,
+        swap_moment_object,
+        share_memory,
+        replace_step_with_its_equal,
+        replace_state_with_its_copy,
+        move_gradient_into_a_bucket,
+        negate_gradient_lazily,
         reset_state,
         grow,
     ],
@@ -148,6 +179,8 @@ def free(tensor):
     [
         (lambda p, state: free(p), "parameter 1 needs 16 bytes"),
         (lambda p, state: free(p.grad), "the gradient of parameter 1 needs"),
+        (lambda p, state: p.grad.untyped_storage().resize_(12), "needs 16 bytes .* has 12"),
+        (lambda p, state: free(state["step"]), "step of parameter 1 needs"),
         (lambda p, state: free(state["exp_avg"]), "exp_avg of parameter 1 needs"),
         (lambda p, state: setattr(p, "grad", p.grad.to_sparse()), "parameter 1 is sparse"),
         (lambda p, state: setattr(p.grad, "data", p.grad[:2]), r"has shape \[2\]: expected \[4\]"),

@@ -1,18 +1,16 @@
 """Checks an Adam update's tensors once, and runs it for as long as they stay as they were."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from operator import add, ge, mul
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from . import backend_for
 from .contract import FLOAT_DTYPES, AdamSlot, AdamSpec
-from .memory import is_dense, may_overlap, require_disjoint, require_memory, same_order, span
-from .tensor_list import AdamBatch, AdamDtypes
+from .memory import is_dense, may_overlap, require_disjoint, require_memory, same_order
+from .tensor_list import AdamBatch, AdamDtypes, Located
 
 _ELEMENTWISE = ("weight", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "mirror")
 
@@ -83,61 +81,35 @@ class AdamPlan:
             (indices, AdamBatch([slots[i] for i in indices], dtypes))
             for (_, dtypes), indices in batches.items()
         ]
-        self._written = [tensor for _, tensor in written]
-        self._addresses = list(map(Tensor.data_ptr, self._written))
-        self._grad_bytes = [span(grad) * grad.element_size() for grad in grads]
-        self._state_guard, self._grad_guard = _guard(self._written), _guard(grads)
-
-    def still_fits(self, grads: Sequence[Tensor]) -> bool:
-        """Whether the checks still hold, for the same slots and these gradients.
-
-        With many small tensors this is most of a step, so every loop in it runs in C.
-        """
-        if not (
-            self._state_guard.check(*self._written)
-            and list(map(Tensor.data_ptr, self._written)) == self._addresses
-            and len(grads) == len(self._grad_bytes)
-            and self._grad_guard.check(*grads)
-        ):
-            return False
-        needed: Iterable[int] = self._grad_bytes
-        if any(map(Tensor.storage_offset, grads)):
-            offsets = map(mul, map(Tensor.storage_offset, grads), map(Tensor.element_size, grads))
-            needed = map(add, needed, offsets)
-        return all(
-            map(ge, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, grads)), needed)
-        )
+        self.written = [tensor for _, tensor in written]
 
     def run(
         self,
-        grads: Sequence[Tensor],
+        grads: Located,
         spec: AdamSpec,
         grad_factor: Tensor | None = None,
         skip: Tensor | None = None,
     ) -> None:
-        def launch(batch: AdamBatch, its_grads: Sequence[Tensor]) -> None:
+        def launch(batch: AdamBatch, its_grads: Located) -> None:
             factor, flag = (None if t is None else t.to(batch.device) for t in (grad_factor, skip))
             backend_for(batch.device).adam(batch, its_grads, spec, factor, flag)
 
+        # First, while the tensors' records are still in cache from the checks.
+        torch.autograd.graph.increment_version(self.written)
         for indices, batch in self._batches:
-            launch(batch, grads if len(indices) == len(grads) else [grads[i] for i in indices])
+            launch(batch, grads.take(indices))
         for index in self._staged:
-            slot, grad = self._slots[index], grads[index]
+            slot, grad = self._slots[index], grads.tensors[index]
             model = slot.weight if is_dense(slot.weight) else slot.weight.contiguous()
             copies: dict[str, Any] = {f: _laid_out_as(model, t) for f, t in _elementwise(slot)}
             staged_grad = _laid_out_as(model, grad)
-            launch(AdamBatch([slot._replace(**copies)], AdamDtypes.of(slot, grad)), [staged_grad])
+            batch = AdamBatch([slot._replace(**copies)], AdamDtypes.of(slot, grad))
+            launch(batch, Located.of([staged_grad]))
             for field, tensor in _elementwise(slot):
                 if copies[field] is not tensor:
                     tensor.copy_(copies[field])
             if spec.write_delta and staged_grad is not grad:
                 grad.copy_(staged_grad)
-        torch.autograd.graph.increment_version(self._written)
-
-
-def _guard(tensors: Sequence[Tensor]) -> Any:
-    """Compares type, layout, dtype, device, shape and strides, ten times faster than Python can."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:

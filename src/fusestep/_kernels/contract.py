@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from .tensor_list import AdamBatch
+    from .tensor_list import AdamBatch, Located
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -144,7 +144,7 @@ class Backend(Protocol):
     def adam(
         self,
         batch: "AdamBatch",
-        grads: Sequence[Tensor],
+        grads: "Located",
         spec: AdamSpec,
         grad_factor: Tensor | None,
         skip: Tensor | None,

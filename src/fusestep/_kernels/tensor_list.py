@@ -46,6 +46,39 @@ class AdamDtypes(NamedTuple):
         )
 
 
+class Located(NamedTuple):
+    """Tensors with their addresses, for those who already know them."""
+
+    tensors: Sequence[Tensor]
+    addresses: np.ndarray
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor]) -> "Located":
+        return Located(tensors, np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors)))
+
+    def take(self, indices: list[int]) -> "Located":
+        """`indices` ascend."""
+        if len(indices) == len(self.tensors):
+            return self
+        return Located([self.tensors[index] for index in indices], self.addresses[indices])
+
+
+class Table:
+    """A row of int64 for each tensor. A row starts with the tensor's number of elements."""
+
+    def __init__(self, entries: np.ndarray) -> None:
+        self.entries = entries
+        self.elements = int(entries[:, 0].sum())
+        self._starts: dict[int, np.ndarray] = {}
+
+    def piece_starts(self, piece: int) -> np.ndarray:
+        """With `piece` elements a piece: the number of each tensor's first one, then the total."""
+        if piece not in self._starts:
+            pieces = (self.entries[:, 0] + (piece - 1)) // piece
+            self._starts[piece] = np.concatenate([[0], pieces.cumsum()])
+        return self._starts[piece]
+
+
 class AdamBatch:
     """Slots with one device and one set of dtypes; each slot's tensors are dense and alike."""
 
@@ -55,42 +88,35 @@ class AdamBatch:
         self.device = slots[0].weight.device
 
     @cached_property
-    def _table(self) -> np.ndarray:
+    def _table(self) -> Table:
         entries = [
             AdamEntry(
                 numel=slot.weight.numel(),
-                weight=address(slot.weight),
+                weight=_address(slot.weight),
                 grad=0,
-                exp_avg=address(slot.exp_avg),
-                exp_avg_sq=address(slot.exp_avg_sq),
-                max_exp_avg_sq=address(slot.max_exp_avg_sq),
-                mirror=address(slot.mirror),
-                step=address(slot.step),
+                exp_avg=_address(slot.exp_avg),
+                exp_avg_sq=_address(slot.exp_avg_sq),
+                max_exp_avg_sq=_address(slot.max_exp_avg_sq),
+                mirror=_address(slot.mirror),
+                step=_address(slot.step),
                 stream=slot.stream,
                 first_element=slot.first_element,
             )
             for slot in self.slots
         ]
-        return np.array(entries, dtype=np.int64)
+        return Table(np.array(entries, dtype=np.int64))
 
-    def table(self, grads: Sequence[Tensor]) -> np.ndarray:
-        """One `AdamEntry` a slot. Gradients move between steps, so theirs are read anew."""
-        self._table[:, AdamEntry._fields.index("grad")] = list(map(Tensor.data_ptr, grads))
+    def table(self, grads: Located) -> Table:
+        """One `AdamEntry` a slot. Only the gradients move between steps."""
+        self._table.entries[:, AdamEntry._fields.index("grad")] = grads.addresses
         return self._table
 
 
-def address(tensor: Tensor | None) -> int:
+def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def norm_table(tensors: Sequence[Tensor]) -> np.ndarray:
+def norm_table(tensors: Sequence[Tensor]) -> Table:
     """A row of (numel, address) a tensor."""
-    columns = [list(map(Tensor.numel, tensors)), list(map(Tensor.data_ptr, tensors))]
-    return np.ascontiguousarray(np.array(columns, dtype=np.int64).T)
-
-
-def piece_starts(table: np.ndarray, piece: int) -> np.ndarray:
-    """Cut each tensor into pieces of `piece` elements: its first piece's number, then the total."""
-    starts = np.zeros(len(table) + 1, dtype=np.int64)
-    np.cumsum((table[:, 0] + (piece - 1)) // piece, out=starts[1:])
-    return starts
+    sizes = np.fromiter(map(Tensor.numel, tensors), np.int64, len(tensors))
+    return Table(np.stack([sizes, Located.of(tensors).addresses], axis=1))

@@ -17,7 +17,7 @@ from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
 from .clipping import Verdict, global_sum_of_squares, judge
 from .options import Group, adam_spec, check_options, shared_max_grad_norm
 from .state import check_parameter
-from .update import GroupUpdate, kernel_grad
+from .update import GroupUpdate, StateWatch, kernel_grad
 
 
 class Adam(torch.optim.Optimizer):
@@ -97,6 +97,7 @@ class Adam(torch.optim.Optimizer):
         self._zero = None if zero is None else weakref.ref(zero)
         self._unscales = bool(fused) or any(p.dtype is torch.float16 for p in self._all_params())
         self._updates: dict[int, GroupUpdate] = {}
+        self._state_watch = StateWatch(self.state)
         self._last = Verdict()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,7 +106,7 @@ class Adam(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_zero", None)
-        self._updates = {}
+        self._updates, self._state_watch = {}, StateWatch(self.state)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -158,14 +159,21 @@ class Adam(torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
+        if not self._state_watch.holds_for(self.state):
+            self._updates, self._state_watch = {}, StateWatch(self.state)
         # Every group is checked before any is written.
         specs = [adam_spec(group) for group in self.param_groups]
         updates = [self._checked_update(i, group) for i, group in enumerate(self.param_groups)]
+        self._updates = dict(enumerate(updates))  # without those of groups that have gone
         self._last = verdict = self._judge(updates)
         if verdict.skip is not None and verdict.skip.is_cpu and verdict.skip.item():
             return
+        if not all(update.stored for update in updates):
+            for update in updates:
+                update.store(self.state)
+            self._state_watch = StateWatch(self.state)
         for update, spec in zip(updates, specs, strict=True):
-            update.run(self.state, spec, verdict.grad_factor, verdict.skip)
+            update.run(spec, verdict.grad_factor, verdict.skip)
 
     def _all_params(self) -> list[Tensor]:
         """Under ZeRO, that includes the parameters that other ranks update."""
@@ -174,7 +182,7 @@ class Adam(torch.optim.Optimizer):
 
     def _checked_update(self, index: int, group: Group) -> GroupUpdate:
         update = self._updates.get(index)
-        if update is None or not update.renew(group, self.state):
+        if update is None or not update.renew(group):
             self._updates.pop(index, None)
             check_options(group)
             positions = {id(p): position for position, p in enumerate(self._all_params())}
@@ -187,7 +195,7 @@ class Adam(torch.optim.Optimizer):
         if max_grad_norm is not None:
             if self._zero is None:
                 params = [p for update in updates for p in update.params]
-                grads = [grad for update in updates for grad in update.grads]
+                grads = [grad for update in updates for grad in update.grads.tensors]
             else:  # ZeRO runs under DDP, so this rank holds every gradient
                 params = [p for p in self._all_params() if p.grad is not None]
                 grads = [kernel_grad("a parameter", p) for p in params]

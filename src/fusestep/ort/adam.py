@@ -10,6 +10,7 @@ from torch import Tensor
 from .._kernels.adam_plan import AdamPlan
 from .._kernels.contract import HALF_DTYPES, AdamSlot, AdamSpec
 from .._kernels.memory import require_disjoint
+from .._kernels.tensor_list import Located
 from .arrays import Array, as_scalar, as_tensor, require_writable, writable_tensors
 
 _NAMES = {
@@ -104,7 +105,7 @@ def update_in_place(
         slots = [AdamSlot(**group) for group in tensors]  # type: ignore[arg-type]
         plan = AdamPlan(slots, grads, names, writes_grads=spec.write_delta)
         if wanted:
-            plan.run(grads, spec, grad_factor)
+            plan.run(Located.of(grads), spec, grad_factor)
 
 
 def _check_dtypes(group: dict[str, Tensor], name: dict[str, str]) -> None:

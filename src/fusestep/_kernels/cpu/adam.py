@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..contract import AdamSpec
-from ..tensor_list import AdamBatch, norm_table, piece_starts
+from ..tensor_list import AdamBatch, Located, Table, norm_table
 from .build import kernel
 from .jobs import PIECE, AdamJob, AdamVariant, ListPlan
 from .threads import launch, pack
@@ -15,27 +14,27 @@ from .threads import launch, pack
 MOST_BLOCKS = 256
 
 
-def _list_plan(table: np.ndarray, starts: np.ndarray) -> ListPlan:
-    """The plan points into both arrays, so the caller must keep them alive."""
+def _list_plan(table: Table) -> ListPlan:
+    """The plan points into the table, so the caller must keep that alive."""
+    entries, starts = table.entries, table.piece_starts(PIECE)
     pieces = int(starts[-1])
-    wanted_blocks = min(MOST_BLOCKS, max(1, int(table[:, 0].sum()) // PIECE))
+    wanted_blocks = min(MOST_BLOCKS, max(1, table.elements // PIECE))
     per_block = max(1, -(-pieces // wanted_blocks))
     blocks = -(-pieces // per_block)
-    return ListPlan(table.ctypes.data, starts.ctypes.data, len(table), pieces, per_block, blocks)
+    addresses = entries.ctypes.data, starts.ctypes.data
+    return ListPlan(*addresses, len(entries), pieces, per_block, blocks)
 
 
 def adam(
     batch: AdamBatch,
-    grads: Sequence[Tensor],
+    grads: Located,
     spec: AdamSpec,
     grad_factor: Tensor | None,
     skip: Tensor | None,
 ) -> None:
     if skip is not None and skip.item():
         return
-    table = batch.table(grads)
-    starts = piece_starts(table, PIECE)
-    plan = _list_plan(table, starts)
+    plan = _list_plan(batch.table(grads))
     factor = 1.0 if grad_factor is None else grad_factor.item()
     job = AdamJob(
         plan,
@@ -68,7 +67,6 @@ def adam(
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     table = norm_table(tensors)
-    starts = piece_starts(table, PIECE)
-    plan = _list_plan(table, starts)
+    plan = _list_plan(table)
     sums = launch(kernel("sum_of_squares", tensors[0].dtype), pack(plan), plan.blocks, plan.blocks)
     return torch.scalar_tensor(sum(sums), dtype=torch.float64, device="cpu")

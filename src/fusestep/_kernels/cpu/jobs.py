@@ -120,3 +120,29 @@ class AdamJob(NamedTuple):
     raw_eps: int
     decay_after: int
     seed: int
+
+
+class TensorQueries(NamedTuple):
+    """The addresses of torch's C functions `aoti_torch_get_<field>(handle, &answer)`."""
+
+    data_ptr: int
+    storage_size: int
+    storage_offset: int
+    dtype: int
+    dim: int
+    sizes: int
+    strides: int
+
+
+class TensorFacts(NamedTuple):
+    address: int
+    storage_bytes: int
+    storage_offset: int
+    layout: int  # a hash of the dtype, shape and strides
+
+
+class SurveyJob(NamedTuple):
+    get: TensorQueries
+    handles: int
+    facts: int
+    tensors: int

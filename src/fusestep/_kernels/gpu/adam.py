@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from ..contract import AdamSpec
-from ..tensor_list import AdamBatch, norm_table, piece_starts
+from ..tensor_list import AdamBatch, Located, norm_table
 from .adam_kernels import adam_kernel, prepare_kernel, squares_kernel, total_kernel
 from .launch import TRITON_DTYPES, launch, upload
 
@@ -23,13 +23,13 @@ def _log(beta: float) -> float:
 
 def adam(
     batch: AdamBatch,
-    grads: Sequence[Tensor],
+    grads: Located,
     spec: AdamSpec,
     grad_factor: Tensor | None,
     skip: Tensor | None,
 ) -> None:
-    entries = batch.table(grads)
-    starts = piece_starts(entries, ADAM_PIECE)
+    on_host = batch.table(grads)
+    entries, starts = on_host.entries, on_host.piece_starts(ADAM_PIECE)
     table = upload(batch.device, entries, starts)
     shared = {
         "table": table,
@@ -89,8 +89,8 @@ def adam(
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
-    device, entries = tensors[0].device, norm_table(tensors)
-    starts = piece_starts(entries, NORM_PIECE)
+    device, on_host = tensors[0].device, norm_table(tensors)
+    entries, starts = on_host.entries, on_host.piece_starts(NORM_PIECE)
     pieces = int(starts[-1])
     partials = torch.empty(max(pieces, 1), dtype=torch.float64, device=device)
     total = partials.new_empty(())

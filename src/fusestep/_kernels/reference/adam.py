@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..contract import AdamSlot, AdamSpec, working_dtype
 from ..noise import noise_bits, noise_key
-from ..tensor_list import AdamBatch
+from ..tensor_list import AdamBatch, Located
 from .sums import sum_all, widest_dtype
 
 
@@ -57,14 +57,14 @@ def _store(into: Tensor, x: Tensor, skip: Tensor | None, noise: Tensor | None = 
 
 def adam(
     batch: AdamBatch,
-    grads: Sequence[Tensor],
+    grads: Located,
     spec: AdamSpec,
     grad_factor: Tensor | None,
     skip: Tensor | None,
 ) -> None:
     dtype, wide = working_dtype(batch.dtypes.weight), widest_dtype(batch.device)
     lr = torch.as_tensor(spec.lr, dtype=wide).to(batch.device).reshape(())
-    for slot, grad in zip(batch.slots, grads, strict=True):
+    for slot, grad in zip(batch.slots, grads.tensors, strict=True):
         t = lr.new_full((), spec.step or 0) if slot.step is None else slot.step.to(wide) + 1
         first = 1 - spec.beta1**t if spec.bias_correction else 1.0
         second = (1 - spec.beta2**t).sqrt() if spec.bias_correction else 1.0
