@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 
-from fusestep import cross_entropy
+from fusestep import cross_entropy, linear_cross_entropy
 from fusestep._kernels.contract import LossSpec
 from fusestep.loss import ops
 from tests.helpers import loss_and_grad, torch_loss
@@ -36,6 +36,23 @@ def test_backward_twice(backend):
     loss.backward(torch.tensor(2.0), retain_graph=True)
     loss.backward(torch.tensor(3.0))
     torch.testing.assert_close(x.grad, 5 * loss_and_grad(F.cross_entropy, x, y)[1])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("kind", ["plain", "linear", "op"])
+@pytest.mark.parametrize("lazy", [torch._neg_view, lambda t: torch._efficientzerotensor(t.shape)])
+def test_an_upstream_gradient_whose_values_are_not_in_memory(backend, lazy, kind, reduction):
+    """torch only marks a tensor as negated, or as zero: the derivative of `sgn` is such a zero."""
+    x, y = problem()
+    if kind == "plain":
+        loss = cross_entropy(x, y, reduction=reduction)
+    elif kind == "linear":
+        loss = linear_cross_entropy(x, torch.eye(11), y, reduction=reduction)
+    else:
+        loss = ops.forward_op(x, y, None, None, None, False, *LossSpec(1, reduction, -100))[0]
+    upstream = lazy(torch.randn_like(loss))
+    expected = torch.autograd.grad(F.cross_entropy(x, y, reduction=reduction), x, upstream.clone())
+    torch.testing.assert_close(torch.autograd.grad(loss, x, upstream), expected)
 
 
 def test_logits_saved_by_an_earlier_op_stay_intact(backend):

@@ -129,6 +129,10 @@ def negate_gradient_lazily(param, optimizer):
     param.grad = torch._neg_view(param.grad)
 
 
+def zero_gradient_lazily(param, optimizer):
+    param.grad = torch._efficientzerotensor(param.shape)
+
+
 def reset_state(param, optimizer):
     optimizer.state.clear()
 
@@ -153,6 +157,7 @@ def grow(param, optimizer):
         replace_state_with_its_copy,
         move_gradient_into_a_bucket,
         negate_gradient_lazily,
+        zero_gradient_lazily,
         reset_state,
         grow,
     ],

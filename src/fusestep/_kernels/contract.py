@@ -15,7 +15,7 @@ Callers check shapes, dtypes and devices. Back ends check label values.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -111,6 +111,11 @@ class AdamSlot(NamedTuple):
     first_element: int = 0
 
 
+# Kept by a caller whose calls differ in nothing but their tensors' values and addresses. A back end
+# may note in it what it worked out for the first.
+Plans = dict[str, Any]
+
+
 class Backend(Protocol):
     """A back end is a package with these four functions."""
 
@@ -122,6 +127,7 @@ class Backend(Protocol):
         *,
         stats: bool = False,
         log_prob: bool = False,
+        plans: Plans | None = None,
     ) -> LossOutputs:
         """`normalizer` (0-D, working dtype) replaces the mean's divisor."""
 
@@ -134,6 +140,7 @@ class Backend(Protocol):
         divisor: Tensor | None,
         *,
         inplace: bool = False,
+        plans: Plans | None = None,
     ) -> Tensor:
         """The gradient of the logits. Without `saved`, `inputs.logits` holds L itself.
 

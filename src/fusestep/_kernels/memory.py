@@ -15,6 +15,11 @@ def span(tensor: Tensor) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def resolved(tensor: Tensor) -> Tensor:
+    """With its values in memory: torch may only mark a tensor as negated, or as all zeros."""
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
 def require_memory(name: str, tensor: Tensor) -> None:
     """Raise unless every element of `tensor` lies in real, allocated memory."""
     try:  # the usual case, in the fewest calls

@@ -1,15 +1,14 @@
 """Checks the arguments of PyTorch's cross-entropy, and puts them in the kernels' terms."""
 
-import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._kernels.contract import FLOAT_DTYPES, LossSpec, working_dtype
+from .._kernels.contract import FLOAT_DTYPES, LossInputs, LossSpec, working_dtype
 
 REDUCTIONS = ("mean", "sum", "none")
 LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -28,7 +27,7 @@ class LossOptions(NamedTuple):
             raise ValueError(f"reduction is {self.reduction!r}: expected 'mean', 'sum' or 'none'")
         if not isinstance(self.ignore_index, int) and not hasattr(self.ignore_index, "__index__"):
             raise TypeError(f"ignore_index is {self.ignore_index!r}: expected an integer")
-        if not -(2**63) <= self.ignore_index < 2**63:
+        if not -(2**63) <= int(self.ignore_index) < 2**63:
             raise ValueError(f"ignore_index is {self.ignore_index}: expected a 64-bit integer")
         if not 0 <= _number("label_smoothing", self.label_smoothing) <= 1:
             raise ValueError(f"label_smoothing is {self.label_smoothing}: expected 0 to 1")
@@ -57,21 +56,6 @@ class LossOptions(NamedTuple):
             None if self.softcap is None else float(self.softcap),
             float(self.z_loss),
         )
-
-
-_remembered_spec = functools.lru_cache(maxsize=256, typed=True)(
-    lambda *arguments: LossOptions(*arguments[3:]).spec(*arguments[:3])
-)
-
-
-def loss_spec(dim: int, classes: int, dense: bool, *options: Any) -> LossSpec:
-    """`LossOptions(*options).spec(...)`, checked once for each set of values."""
-    if not torch.compiler.is_compiling():
-        try:
-            return _remembered_spec(dim, classes, dense, *options)
-        except TypeError:  # perhaps only unhashable
-            pass
-    return LossOptions(*options).spec(dim, classes, dense)
 
 
 def _number(name: str, value: float) -> float:
@@ -148,6 +132,20 @@ def checked_weight(
             f"{name} has shape {list(weight.shape)}: expected {list(shape)}, one for each {each}"
         )
     return weight.to(working_dtype(like.dtype))
+
+
+def checked_problem(
+    inputs: LossInputs, options: LossOptions, dim: int | None
+) -> tuple[LossInputs, LossSpec]:
+    logits, target, weight, sample_weight = inputs
+    check_floating("input", logits)
+    shape, axis = logits.shape, class_axis(dim, logits.ndim)
+    target = checked_target(target, shape, axis, logits.device)
+    spec = options.spec(axis, shape[axis], target.is_floating_point())
+    weight = checked_weight("weight", weight, (shape[axis],), "class", logits)
+    rows = shape[:axis] + shape[axis + 1 :]
+    sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", logits)
+    return LossInputs(logits, target, weight, sample_weight), spec
 
 
 def checked_normalizer(

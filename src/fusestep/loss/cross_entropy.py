@@ -7,16 +7,8 @@ from torch import Tensor
 
 from .._dtensor import any_dtensor
 from .._kernels.contract import LossInputs
-from .arguments import (
-    LossOptions,
-    check_floating,
-    checked_normalizer,
-    checked_target,
-    checked_weight,
-    class_axis,
-    loss_spec,
-)
-from .dispatch import fused_loss
+from .arguments import LossOptions, checked_normalizer, checked_problem
+from .dispatch import fused_loss, memo_for
 from .distributed import distributed_loss
 from .stats import stats_of
 
@@ -74,23 +66,23 @@ def cross_entropy(
         >>> cross_entropy(logits, torch.tensor([2, -100]))
         tensor(0.4076)
     """
-    check_floating("input", input)
-    shape = input.shape
-    axis = class_axis(dim, len(shape))
-    target = checked_target(target, shape, axis, input.device)
-    options = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    spec = loss_spec(axis, shape[axis], target.dtype is not torch.int64, *options)
-    if weight is not None:
-        weight = checked_weight("weight", weight, (shape[axis],), "class", input)
-    if sample_weight is not None:
-        rows = shape[:axis] + shape[axis + 1 :]
-        sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", input)
     inputs = LossInputs(input, target, weight, sample_weight)
-    normalizer = checked_normalizer(normalizer, reduction, input)
-    if any_dtensor(*inputs, normalizer):
-        loss, stats = distributed_loss(inputs, spec, normalizer, return_stats, inplace_backward)
-        return (loss, stats) if return_stats else loss
-    outputs = fused_loss(inputs, spec, normalizer, stats=return_stats, inplace=inplace_backward)
+    options = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    memo = None
+    if normalizer is None and type(ignore_index) is int and (dim is None or type(dim) is int):
+        weights = weight is None, sample_weight is None
+        memo = memo_for(input, *weights, *options, dim, return_stats, inplace_backward)
+    if memo and memo.loss and memo.loss.watch.admits(inputs):
+        outputs = memo.loss(inputs, None)
+    else:
+        inputs, spec = checked_problem(inputs, LossOptions(*options), dim)
+        normalizer = checked_normalizer(normalizer, reduction, input)
+        if any_dtensor(*inputs, normalizer):
+            loss, stats = distributed_loss(inputs, spec, normalizer, return_stats, inplace_backward)
+            return (loss, stats) if return_stats else loss
+        outputs = fused_loss(
+            inputs, spec, normalizer, stats=return_stats, inplace=inplace_backward, memo=memo
+        )
     return (outputs.loss, stats_of(outputs)) if return_stats else outputs.loss
 
 

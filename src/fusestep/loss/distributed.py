@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .._dtensor import is_dtensor, shard_box
-from .._kernels import backend_for
 from .._kernels.contract import LossInputs, LossOutputs, LossSpec, working_dtype
-from .dispatch import any_requires_grad, fused_loss
-from .gradient import kernel_ready
+from .dispatch import fused_loss
+from .gradient import backward_by_kernel, kernel_ready
 from .linear_chunks import Head
 from .linear_function import fused_linear_loss
+from .modes import any_requires_grad
 from .row_weights import mean_divisor, reduced
 from .stats import LossStats, stats_of
 from .vocabulary_shards import forward_over_shards
@@ -128,12 +128,8 @@ class _ShardedLoss(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("create_graph is not supported for sharded classes")
         *tensors, saved = ctx.saved_tensors
-        inputs = kernel_ready(LossInputs(*tensors))
-        grad = backend_for(saved.device).loss_backward(
-            inputs, ctx.spec, saved, upstream.contiguous(), None, inplace=ctx.inplace
-        )
-        torch.autograd.graph.increment_version(grad)
-        return grad.detach(), None
+        inputs = LossInputs(*tensors)
+        return backward_by_kernel(inputs, ctx.spec, saved, upstream, None, ctx.inplace), None
 
 
 @torch._disable_dynamo

@@ -1,34 +1,74 @@
-"""What the eager function and the custom ops share."""
+"""What the eager function, the custom ops and the sharded loss share."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from .._kernels import reference
-from .._kernels.contract import LossInputs, LossSpec
-from .._kernels.memory import require_memory
+from .._kernels import backend_for, reference
+from .._kernels.contract import FLOAT_DTYPES, LossInputs, LossSpec, working_dtype
+from .._kernels.memory import require_memory, resolved
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """Contiguous, and with no pending negation. Asking first is quicker than calling."""
-    if tensor.is_contiguous() and not tensor.is_neg():
-        return tensor
-    return tensor.resolve_neg().contiguous()
+def readable(name: str, tensor: Tensor, *, strided: bool = False) -> Tensor:
+    """The same values in real memory; contiguous, unless they may be `strided`."""
+    if not tensor._is_zerotensor():  # which has no memory, and needs none
+        require_memory(name, tensor)
+    return resolved(tensor) if strided else resolved(tensor).contiguous()
 
 
 def kernel_ready(inputs: LossInputs) -> LossInputs:
-    """The same values, in real memory, and contiguous where the contract asks for it."""
     logits, target, class_weight, row_weight = inputs
-    require_memory("input", logits)
-    require_memory("target", target)
-    if class_weight is not None:
-        require_memory("weight", class_weight)
-        class_weight = readable(class_weight)
-    if row_weight is not None:
-        require_memory("sample_weight", row_weight)
-        row_weight = readable(row_weight)
-    logits = logits.resolve_neg() if logits.is_neg() else logits
-    target = readable(target) if target.dtype is torch.int64 else target.resolve_neg()
-    return LossInputs(logits, target, class_weight, row_weight)
+    return LossInputs(
+        readable("input", logits, strided=True),
+        readable("target", target, strided=target.is_floating_point()),
+        None if class_weight is None else readable("weight", class_weight),
+        None if row_weight is None else readable("sample_weight", row_weight),
+    )
+
+
+def require_unchanged(inputs: LossInputs, spec: LossSpec, saved: Tensor | None = None) -> None:
+    """Raise unless inputs that forward checked still match. Autograd does not see `.data =`."""
+    logits, target, class_weight, row_weight = inputs
+    if logits.ndim > spec.dim and logits.dtype in FLOAT_DTYPES:
+        rows = math.prod(logits.shape[: spec.dim] + logits.shape[spec.dim + 1 :])
+        real, dense = working_dtype(logits.dtype), target.dtype in FLOAT_DTYPES
+        expected = [
+            (target, logits.numel(), target.dtype) if dense else (target, rows, torch.int64),
+            (class_weight, spec.total_classes or logits.shape[spec.dim], real),
+            (row_weight, rows, real),
+            (saved, 3 * rows, real),
+        ]
+        if (target.shape == logits.shape or not dense) and all(
+            t is None or (t.numel(), t.dtype, t.device) == (elements, dtype, logits.device)
+            for t, elements, dtype in expected
+        ):
+            return
+    raise RuntimeError(
+        "an input of the loss has changed its shape, dtype or device since the forward pass"
+    )
+
+
+def backward_by_kernel(
+    inputs: LossInputs,
+    spec: LossSpec,
+    saved: Tensor,
+    upstream: Tensor,
+    divisor: Tensor | None,
+    inplace: bool = False,
+) -> Tensor:
+    require_unchanged(inputs, spec, saved)
+    inputs, upstream = kernel_ready(inputs), readable("the upstream gradient", upstream)
+    grad = backend_for(saved.device).loss_backward(
+        inputs, spec, saved.contiguous(), upstream, divisor, inplace=inplace
+    )
+    return overwritten(grad) if grad is inputs.logits else grad
+
+
+def overwritten(logits: Tensor) -> Tensor:
+    """The gradient, once a kernel has written it over the logits."""
+    torch.autograd.graph.increment_version(logits)
+    return logits.detach()
 
 
 def needs_autograd(upstream: Tensor) -> bool:

@@ -14,6 +14,7 @@ from .._kernels import backend_for
 from .._kernels.contract import LossInputs, LossSpec, working_dtype
 from .._kernels.labels import label_error
 from .._kernels.pages import prefer_huge_pages
+from .gradient import require_unchanged
 from .row_weights import live_rows
 from .stats import stats_of
 from .vocabulary_shards import forward_over_shards
@@ -153,6 +154,7 @@ def run_chunks(
         chunk = LossInputs(
             logits, target[rows], class_weight, None if row_weight is None else row_weight[rows]
         )
+        require_unchanged(chunk, spec)  # this may be a backward pass
         if group is None:
             outputs = backend.loss_forward(chunk, spec, stats=stats)
         else:

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from .._kernels.contract import LossInputs, LossSpec, working_dtype
 from .._kernels.memory import require_memory
-from .dispatch import any_requires_grad, fused_loss, transformed
+from .dispatch import fused_loss
 from .gradient import kernel_ready, needs_autograd
 from .linear_chunks import Head, Wanted, run_chunks
+from .modes import any_requires_grad, transformed
 from .ops import SPEC_SCHEMA
 from .row_weights import live_rows, mean_divisor, reduced
 from .stats import LossStats, stats_of

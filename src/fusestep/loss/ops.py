@@ -7,7 +7,13 @@ from torch import Tensor
 
 from .._kernels import backend_for
 from .._kernels.contract import LossInputs, LossOutputs, LossSpec, working_dtype
-from .gradient import backward_by_autograd, kernel_ready, needs_autograd
+from .gradient import (
+    backward_by_autograd,
+    backward_by_kernel,
+    kernel_ready,
+    needs_autograd,
+    readable,
+)
 
 _INPUTS = "Tensor logits, Tensor target, Tensor? class_weight, Tensor? row_weight"
 SPEC_SCHEMA = (
@@ -26,6 +32,7 @@ SPEC_SCHEMA = (
 def forward_op(*args: Any) -> tuple[Tensor, ...]:
     inputs, (normalizer, stats), spec = LossInputs(*args[:4]), args[4:6], LossSpec(*args[6:])
     backend = backend_for(inputs.logits.device)
+    normalizer = None if normalizer is None else readable("normalizer", normalizer)
     out = backend.loss_forward(kernel_ready(inputs), spec, normalizer, stats=stats)
     return (
         out.loss,
@@ -54,10 +61,7 @@ def _(*args: Any) -> tuple[Tensor, ...]:
     schema=f"({_INPUTS}, Tensor saved, Tensor upstream, Tensor? divisor, {SPEC_SCHEMA}) -> Tensor",
 )
 def backward_op(*args: Any) -> Tensor:
-    inputs, (saved, upstream, divisor) = kernel_ready(LossInputs(*args[:4])), args[4:7]
-    grad = backend_for(inputs.logits.device).loss_backward(
-        inputs, LossSpec(*args[7:]), saved.contiguous(), upstream.contiguous(), divisor
-    )
+    grad = backward_by_kernel(LossInputs(*args[:4]), LossSpec(*args[7:]), *args[4:7])
     promised = torch.empty_like(args[0], device="meta").stride()
     return grad if grad.stride() == promised else torch.empty_like(args[0]).copy_(grad)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._dtensor import is_dtensor
 from .._kernels.adam_plan import AdamPlan
 from .._kernels.contract import AdamSpec
+from .._kernels.memory import resolved
 from .._kernels.tensor_list import Located
 from .._kernels.watch import PlanWatch
 from .options import Group
@@ -47,7 +48,8 @@ def kernel_grad(name: str, param: Tensor) -> Tensor:
         raise RuntimeError(
             f"the gradient of {name} is sparse: expected a dense one (see torch.optim.SparseAdam)"
         )
-    return kernel_view(placed_like(param, param.grad))
+    grad = kernel_view(placed_like(param, param.grad))
+    return resolved(grad) if grad._is_zerotensor() else grad
 
 
 class GroupUpdate:

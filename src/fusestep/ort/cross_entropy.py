@@ -11,7 +11,7 @@ from torch import Tensor
 from .._kernels import backend_for
 from .._kernels.contract import LossInputs, LossSpec, working_dtype
 from ..loss.arguments import check_floating, check_tensor, checked_weight
-from ..loss.gradient import kernel_ready
+from ..loss.gradient import kernel_ready, readable
 from ..loss.row_weights import mean_divisor
 from .arrays import Array, as_scalar, as_tensor, same_kind
 
@@ -77,7 +77,7 @@ def _backward(
     upstream: Tensor, inputs: LossInputs, spec: LossSpec, divisor: Tensor | None
 ) -> Tensor:
     log_prob = inputs.logits
-    upstream = upstream.to(log_prob.device, working_dtype(log_prob.dtype)).contiguous()
+    upstream = readable("dY", upstream).to(log_prob.device, working_dtype(log_prob.dtype))
     return backend_for(log_prob.device).loss_backward(inputs, spec, None, upstream, divisor)
 
 

@@ -68,5 +68,8 @@ def adam(
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     table = norm_table(tensors)
     plan = _list_plan(table)
-    sums = launch(kernel("sum_of_squares", tensors[0].dtype), pack(plan), plan.blocks, plan.blocks)
+    memory = launch(
+        kernel("sum_of_squares", tensors[0].dtype), pack(plan), plan.blocks, plan.blocks
+    )
+    sums = memory[len(memory) - plan.blocks :]
     return torch.scalar_tensor(sum(sums), dtype=torch.float64, device="cpu")

@@ -1,118 +1,43 @@
-"""Chooses and launches the cross-entropy kernels."""
+"""Allocates the cross-entropy kernels' outputs, and launches them.
 
-import functools
-import math
-import os
+A tiny loss feels every line here, so whatever can be known ahead is in `loss_plan`.
+"""
+
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
+from ..contract import LossInputs, LossOutputs, LossSpec, Plans
 from ..labels import label_error
-from ..layout import Layout, arrange
-from ..pages import HUGE_PAGE, prefer_huge_pages
-from .build import Kernel, kernel
-from .jobs import TILE_CLASSES, LossAddresses, LossPlan, LossVariant
-from .threads import launch, pack
+from ..pages import prefer_huge_pages
+from .jobs import BAD_LABEL, LossAddresses
+from .loss_plan import Launch, Request, launch_for
+from .threads import launch
 
-BLOCK_ELEMENTS = 1 << 15  # enough to pay for waking a thread
-FEWEST_BLOCKS, MOST_BLOCKS = 4 * (os.cpu_count() or 1), 256
-HUGE_PAGES_A_BLOCK = 4  # or two threads would fault in, and clear, the same page of a fresh output
-
-_CPU = torch.device("cpu")
-_pack_addresses = struct.Struct(f"{len(LossAddresses._fields) - 1}qd").pack
+# `torch.empty_strided` without the dispatcher, as torch.compile's own code calls it.
+_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_pack_addresses = struct.Struct(f"{len(LossAddresses._fields)}q").pack
 
 
-def _choose_direction(layout: Layout, dense: bool, out: bool) -> tuple[bool, bool, bool]:
-    """(across_rows, strided, tiled) for the variant."""
-    operands = [layout.logits] + [layout.target] * dense + [layout.out] * out
-    classes_adjacent = all(strides.classes == 1 for strides in operands)
-    if layout.inner >= 8 and layout.classes < 2**31:
-        if all(strides.inner == 1 for strides in operands):
-            return True, False, False
-        if classes_adjacent and layout.classes in TILE_CLASSES:
-            return True, False, True
-        if layout.classes in range(TILE_CLASSES.stop):
-            return True, True, False
-    return False, not classes_adjacent, False
-
-
-@functools.lru_cache(maxsize=1024)
-def _prepare(
-    name: str,
-    layout: Layout,
-    spec: LossSpec,
-    logits: torch.dtype,
-    target: torch.dtype,
-    class_weight: bool,
-    stats: bool,
-    log_prob: bool,
-) -> tuple[Kernel, bytes, int]:
-    dense = target is not torch.int64
-    spread = dense or spec.target_shift != 0
-    writes = log_prob or name == "loss_backward"
-    variant = LossVariant(
-        logits,
-        target,
-        *_choose_direction(layout, dense, writes),
-        spread=spread,
-        class_weight=spread and class_weight,
-        scaled=spec.logit_scale != 1 or spec.softcap is not None,
-        softcap=spec.softcap is not None,
-        floor=spec.floor is not None,
-        stats=stats,
-        log_prob=log_prob,
-    )
-    groups_per_line = -(-layout.inner // variant.group_rows)
-    groups = layout.outer * layout.middle * groups_per_line
-    group_elements = layout.classes * variant.group_rows
-    groups_per_block = max(-(-BLOCK_ELEMENTS // group_elements), groups // MOST_BLOCKS)
-    if writes:
-        whole_pages = HUGE_PAGES_A_BLOCK * HUGE_PAGE // (group_elements * logits.itemsize)
-        groups_per_block = max(groups_per_block, min(whole_pages, groups // FEWEST_BLOCKS))
-    plan = LossPlan(
-        middle=layout.middle,
-        inner=layout.inner,
-        classes=layout.classes,
-        rows=layout.rows,
-        logits=layout.logits,
-        target=layout.target,
-        out=layout.out,
-        groups=groups,
-        groups_per_line=groups_per_line,
-        groups_per_block=groups_per_block,
-        blocks=-(-groups // groups_per_block),
-        ignores=spec.ignore_index is not None,
-        ignore_index=spec.ignore_index or 0,
-        first_class=spec.first_class,
-        total_classes=spec.total_classes or layout.classes,
-        unit_mass=spec.unit_mass,
-        target_scale=spec.target_scale,
-        target_shift=spec.target_shift,
-        logit_scale=spec.logit_scale,
-        softcap=spec.softcap or 1.0,
-        z_loss=spec.z_loss,
-        floor=spec.floor or 0.0,
-    )
-    return kernel(name, variant), pack(plan), plan.blocks
-
-
-def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
-    """`tensor_list.address` without a call for each tensor, which a tiny loss would feel."""
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def _divide(a: float, b: float) -> float:
-    """As IEEE 754 does; Python raises on 0."""
-    return a / b if b else a * math.copysign(math.inf, b)
-
-
-def _bad_label(inputs: LossInputs, spec: LossSpec, layout: Layout) -> Exception:
-    labels = inputs.target.view(layout.row_shape)
-    error = label_error(labels, spec.total_classes or layout.classes, spec.ignore_index)
-    return error or RuntimeError("target was changed by another thread while it was being read")
+def _run(how: Launch, inputs: LossInputs, others: tuple[Tensor | None, ...]) -> Any:
+    """Gives `out`. `others` are the tensors that follow it in `LossAddresses`."""
+    logits, target, class_weight, row_weight = inputs
+    if how.copies:
+        logits, target = logits.contiguous(), target.contiguous()
+    out: Any = logits if how.overwrites else how.out and _allocate(*how.out)
+    if how.huge_pages:
+        prefer_huge_pages(out)
+    tensors = (logits, target, class_weight, row_weight, out, *others)
+    job = _pack_addresses(*[0 if t is None else t.data_ptr() for t in tensors]) + how.plan
+    if launch(how.kernel, job, how.blocks, how.results)[BAD_LABEL - how.results]:
+        spec, shape = how.request.spec, logits.shape
+        labels = target.view(shape[: spec.dim] + shape[spec.dim + 1 :])
+        error = label_error(labels, spec.total_classes or shape[spec.dim], spec.ignore_index)
+        raise error or RuntimeError("target was changed by another thread while it was being read")
+    return out
 
 
 def loss_forward(
@@ -122,42 +47,22 @@ def loss_forward(
     *,
     stats: bool = False,
     log_prob: bool = False,
+    plans: Plans | None = None,
 ) -> LossOutputs:
-    if inputs.logits.numel() == 0:
-        return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
-    layout, logits, target, out = arrange(inputs.logits, inputs.target, spec.dim, out=log_prob)
-    weighted = inputs.class_weight is not None
-    forward, plan, blocks = _prepare(
-        "loss_forward", layout, spec, logits.dtype, target.dtype, weighted, stats, log_prob
-    )
-    dtype = working_dtype(logits.dtype)
-    saved = torch.empty(3, layout.rows, dtype=dtype, device=_CPU)
-    loss = saved.new_empty(layout.row_shape) if spec.reduction == "none" else None
-    entropy = saved.new_empty(layout.row_shape) if stats else None
-    argmax = saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None
-    if out is not None:
-        prefer_huge_pages(out)
-
-    tensors = (logits, target, *inputs[2:], saved, out, loss, entropy, argmax)
-    sums = launch(forward, _pack_addresses(*_addresses(tensors), 0.0) + plan, blocks, 3 * blocks)
-    if any(sums[2::3]):
-        raise _bad_label(inputs, spec, layout)
-
-    divisor = None
-    if loss is None:
-        total = sum(sums[0::3])
-        if spec.reduction == "mean":
-            count = sum(sums[1::3]) if normalizer is None else normalizer.item()
-            total = _divide(total, count)
-            divisor = _scalar(count, dtype)
-        loss = _scalar(total, dtype)
+    if not (how := plans and plans.get("cpu forward")):
+        if inputs.logits.numel() == 0:
+            return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
+        request = Request.of(inputs, spec, per_row=spec.reduction == "none", log_prob=log_prob)
+        how = launch_for(request._replace(stats=True) if stats else request)
+        if plans is not None:
+            plans["cpu forward"] = how
+    saved, loss = _allocate(*how.saved), _allocate(*how.loss)
+    divisor = _allocate(*how.loss) if spec.reduction == "mean" else None
+    entropy = argmax = None
+    if stats:
+        entropy, argmax = _allocate(*how.entropy), _allocate(*how.entropy[:2], torch.int64)
+    out = _run(how, inputs, (saved, loss, divisor, entropy, argmax, normalizer))
     return LossOutputs(loss, saved, divisor, entropy, argmax, out)
-
-
-def _scalar(value: float, dtype: torch.dtype) -> Tensor:
-    if abs(value) > 3e38:  # scalar_tensor refuses to overflow to infinity
-        return torch.scalar_tensor(value, dtype=torch.float64, device=_CPU).to(dtype)
-    return torch.scalar_tensor(value, dtype=dtype, device=_CPU)
 
 
 def loss_backward(
@@ -168,25 +73,13 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
+    plans: Plans | None = None,
 ) -> Tensor:
-    if inputs.logits.numel() == 0:
-        return reference.loss_backward(inputs, spec, saved, upstream, divisor)
-    layout, logits, target, grad = arrange(
-        inputs.logits, inputs.target, spec.dim, out=True, inplace=inplace
-    )
-    assert grad is not None
-    weighted = inputs.class_weight is not None
-    backward, plan, blocks = _prepare(
-        "loss_backward", layout, spec, logits.dtype, target.dtype, weighted, False, saved is None
-    )
-    if grad is not logits:
-        prefer_huge_pages(grad)
-    per_row, factor = (None, upstream.item()) if upstream.numel() == 1 else (upstream, 1.0)
-    if divisor is not None:
-        factor = _divide(factor, divisor.item())
-
-    tensors = (logits, target, *inputs[2:], saved, grad, per_row)
-    job = _pack_addresses(*_addresses(tensors), 0, 0, factor) + plan
-    if launch(backward, job, blocks, 1)[0]:
-        raise _bad_label(inputs, spec, layout)
-    return grad
+    if not (how := plans and plans.get("cpu backward")):
+        if inputs.logits.numel() == 0:
+            return reference.loss_backward(inputs, spec, saved, upstream, divisor)
+        request = Request.of(inputs, spec, per_row=upstream.numel() > 1, log_prob=saved is None)
+        how = launch_for(request._replace(backward=True, inplace=inplace))
+        if plans is not None:
+            plans["cpu backward"] = how
+    return _run(how, inputs, (saved, upstream, divisor, None, None, None))

@@ -46,12 +46,13 @@ class LossAddresses(NamedTuple):
     target: int
     class_weight: int
     row_weight: int
-    saved: int
     out: int  # the gradient, or L
-    per_row: int  # forward: the row losses; backward: the upstream gradients
+    saved: int
+    loss: int  # forward: its result; backward: the upstream gradient
+    divisor: int
     entropy: int
     argmax: int
-    factor: float  # backward: what multiplies every row's gradient
+    normalizer: int
 
 
 class LossPlan(NamedTuple):
@@ -66,6 +67,7 @@ class LossPlan(NamedTuple):
     groups_per_line: int  # a line is the rows along the inner axis
     groups_per_block: int
     blocks: int
+    loss_per_row: int
     ignores: int
     ignore_index: int
     first_class: int
@@ -82,6 +84,10 @@ class LossPlan(NamedTuple):
 class LossJob(NamedTuple):
     at: LossAddresses
     plan: LossPlan
+
+
+# The words of a loss kernel's results. Forward's end with two totals for each block.
+BAD_LABEL, BLOCKS_DONE, BLOCK_TOTALS = range(3)
 
 
 class ListPlan(NamedTuple):

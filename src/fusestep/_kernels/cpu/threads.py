@@ -20,6 +20,7 @@ import torch
 from .build import Kernel
 
 _FORKED_WITHOUT_EXEC = 0x40
+_WORD = bytes(8)
 
 
 def _started_by_fork() -> bool:
@@ -73,25 +74,27 @@ def pack(record: tuple[Any, ...]) -> bytes:
 
 
 def launch(kernel: Kernel, job: bytes, blocks: int, results: int = 0) -> "array[float]":
-    """Run `blocks` blocks of a packed job; returns the `results` doubles that the kernel wrote.
+    """Run `blocks` blocks of a packed job. Gives the memory whose address the kernel got.
 
-    The kernel is given the address of: the block counter, the job, the results.
+    That holds the block counter, the job, and last the `results` words, which start as zeros.
     """
-    memory = array("d", bytes(8) + job + bytes(8 * results))
+    memory = array("d", _WORD + job + _WORD * results)
     address = memory.buffer_info()[0]
-    threads = 1 if blocks < 2 else min(blocks, thread_count())
-    if threads == 1:
+    if blocks < 2 or thread_count() == 1:
         kernel.call(address)
     elif parallel := _openmp_parallel():
         # The whole team starts: libgomp would end the spare threads of a smaller one.
         parallel(kernel.address, address, thread_count(), 0)
     else:
         # Helpers hold `memory`, so that it outlives them even if the wait is interrupted.
-        helpers = [_fallback_pool().submit(_run, kernel, memory) for _ in range(threads - 1)]
+        spare = min(blocks, thread_count()) - 1
+        helpers = list(
+            map(_fallback_pool().submit, [functools.partial(_run, kernel, memory)] * spare)
+        )
         kernel.call(address)
         for helper in helpers:
             helper.result()
-    return memory[len(memory) - results :]
+    return memory
 
 
 def _run(kernel: Kernel, memory: "array[float]") -> None:

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 from triton import language as tl
 
 from .. import reference
-from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
+from ..contract import LossInputs, LossOutputs, LossSpec, Plans, working_dtype
 from ..labels import assert_on_device, bad_labels
 from ..layout import Layout, arrange
 from .launch import launch
@@ -86,6 +86,7 @@ def loss_forward(
     *,
     stats: bool = False,
     log_prob: bool = False,
+    plans: Plans | None = None,
 ) -> LossOutputs:
     if inputs.logits.numel() == 0:
         return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
@@ -138,6 +139,7 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
+    plans: Plans | None = None,
 ) -> Tensor:
     if inputs.logits.numel() == 0:
         return reference.loss_backward(inputs, spec, saved, upstream, divisor)

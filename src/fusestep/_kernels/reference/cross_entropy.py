@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
+from ..contract import LossInputs, LossOutputs, LossSpec, Plans, working_dtype
 from ..labels import assert_on_device, bad_labels, label_error
 from ..memory import may_overlap
 from .sums import sum_all, sum_last
@@ -133,6 +133,7 @@ def loss_forward(
     *,
     stats: bool = False,
     log_prob: bool = False,
+    plans: Plans | None = None,
 ) -> LossOutputs:
     z = _transform(inputs, spec)
     softmax, target = _softmax(z, spec), _target(inputs, spec, z)
@@ -159,6 +160,7 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
+    plans: Plans | None = None,
 ) -> Tensor:
     z = _transform(inputs, spec)
     target = _target(inputs, spec, z)

@@ -6,10 +6,10 @@ from typing import Any, get_type_hints
 import torch
 from numba.extending import register_jitable
 
-from ..jobs import ListPlan
+from ..jobs import BAD_LABEL, ListPlan
 from ..simd.access import element, fetch_and_increment, read_record
 from ..simd.binding import inlined
-from ..simd.vector import Vec
+from ..simd.vector import F64, Vec, full
 
 
 def _fields(kind: type) -> int:
@@ -29,6 +29,11 @@ def job_reader(job: type) -> Callable[[Any], Any]:
 @inlined
 def claim_block(memory: Vec) -> Vec:
     return fetch_and_increment(memory)
+
+
+@inlined
+def report_bad_label(results: Vec) -> None:
+    element(torch.float64, results, BAD_LABEL).store(full(1, F64))
 
 
 @inlined

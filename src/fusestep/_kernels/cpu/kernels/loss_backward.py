@@ -14,7 +14,7 @@ from ..simd.access import element
 from ..simd.binding import inlined
 from ..simd.maths import exp, exp_factors, expm1, log1p
 from ..simd.vector import F64, I32, Operand, Vec, branch, fma, full, minimum, where
-from .common import claim_block, job_reader
+from .common import claim_block, job_reader, report_bad_label
 from .rows import REST, SPREAD, TOP, Group, Rows
 
 LARGEST_EXPONENT = {torch.float32: 88.5, torch.float64: 709.5}  # exp gives infinity there
@@ -43,14 +43,20 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         return rows.below_top(job, x, top)
 
     @inlined
-    def prepare(job: LossJob, group: Group) -> Row:
+    def shared_factor(job: LossJob) -> Vec:
+        one = full(1, F64)
+        upstream = rows.scalar_or(where(job.plan.loss_per_row == 0, job.at.loss, 0), one)
+        return upstream / rows.scalar_or(job.at.divisor, one) * job.plan.logit_scale
+
+    @inlined
+    def prepare(job: LossJob, group: Group, shared: Vec) -> Row:
         plan = job.plan
         zero = full(0, F64, rows.group_rows)
         top, rest, spread = (
             zero if variant.log_prob else rows.saved(job, group, which).load().to(F64)
             for which in (TOP, REST, SPREAD)
         )
-        factor = job.at.factor * plan.logit_scale * rows.per_row_factor(group, job.at.per_row)
+        factor = shared * rows.per_row_factor(group, where(plan.loss_per_row == 0, 0, job.at.loss))
         factor *= rows.per_row_factor(group, job.at.row_weight)
         label_weight = zero if variant.dense else rows.label_weight(job, group)
         own = label_weight * plan.target_scale
@@ -113,13 +119,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     def store_zero(job: LossJob, group: Group, j: Vec) -> None:
         rows.out(job, group, j).store(full(0, rows.real))
 
-    @inlined
-    def report_bad_label(results: Vec) -> None:
-        element(torch.float64, results).store(full(1, F64))
-
     def kernel(memory: int) -> None:
         job, results = read_job(memory)
-        plan = job.plan
+        plan, shared = job.plan, shared_factor(job)
         while True:
             block = claim_block(memory)
             if block >= plan.blocks:
@@ -130,7 +132,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 if group.any_bad_label:
                     report_bad_label(results)
                 if group.any_live:
-                    row = prepare(job, group)
+                    row = prepare(job, group, shared)
                     if tiled:
                         for j in range(0, plan.classes, square):
                             fill_tiles(job, group, j)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..jobs import LossJob, LossVariant
-from ..simd.access import element, lane_order
+from ..jobs import BLOCK_TOTALS, BLOCKS_DONE, LossJob, LossVariant
+from ..simd.access import Span, element, fetch_and_increment, lane_order
 from ..simd.binding import inlined
 from ..simd.maths import exp_factors, log1p
 from ..simd.vector import (
@@ -24,11 +24,12 @@ from ..simd.vector import (
     fma,
     fold,
     full,
+    halves,
     maximum,
     minimum,
     where,
 )
-from .common import claim_block, job_reader
+from .common import claim_block, job_reader, report_bad_label
 from .rows import REST, SPREAD, TOP, Group, Rows
 
 # Vectors summed in the working precision before the sum moves to float64. This bounds the
@@ -117,8 +118,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         return Totals(*[full(0, F64, rows.group_rows)] * 2)
 
     def store_loss(job: LossJob, group: Group, loss: Vec) -> None:
-        losses = rows.per_row(group, job.at.per_row)
-        branch(job.at.per_row == 0, lambda: None, lambda: losses.store(loss))
+        losses = rows.per_row(group, job.at.loss)
+        branch(job.plan.loss_per_row == 0, lambda: None, lambda: losses.store(loss))
 
     @inlined
     def skip(job: LossJob, group: Group) -> None:
@@ -173,11 +174,30 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         d = rows.below_top(job, rows.logits(job, group, j).load(), top)[0]
         rows.out(job, group, j).store(d - log_sum.to(rows.real))
 
+    def block_totals(results: Vec, block: Vec) -> Span:
+        return element(torch.float64, results, BLOCK_TOTALS + 2 * block)._replace(lanes=2)
+
     @inlined
-    def report(results: Vec, block: Vec, totals: Totals, bad_label: Vec) -> None:
-        values = [fold(total, operator.add) for total in totals] + [where(bad_label, 1.0, 0.0)]
-        for index, value in enumerate(values):
-            element(torch.float64, results, 3 * block + index).store(value)
+    def report(results: Vec, block: Vec, totals: Totals) -> Vec:
+        """Gives the number of blocks that were done before this one."""
+        loss, divisor = (fold(total, operator.add) for total in totals)
+        block_totals(results, block).store(loss.shuffle([0, 1], divisor))
+        return fetch_and_increment(results + 8 * BLOCKS_DONE)
+
+    @inlined
+    def no_blocks() -> Vec:
+        return full(0, F64, 2)
+
+    @inlined
+    def add_block(results: Vec, block: Vec, both: Vec) -> Vec:
+        return both + block_totals(results, block).load()
+
+    @inlined
+    def store_reduced(job: LossJob, both: Vec) -> None:
+        total, counted = halves(both)
+        divisor, is_sum = rows.scalar_or(job.at.normalizer, counted), job.at.divisor == 0
+        element(rows.dtype, job.at.loss).store(where(is_sum, total, total / divisor))
+        branch(is_sum, lambda: None, lambda: element(rows.dtype, job.at.divisor).store(divisor))
 
     def kernel(memory: int) -> None:
         job, results = read_job(memory)
@@ -187,11 +207,12 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             block = claim_block(memory)
             if block >= plan.blocks:
                 break
-            totals, bad_label = no_totals(), False
+            totals = no_totals()
             first = block * plan.groups_per_block
             for number in range(first, min(first + plan.groups_per_block, plan.groups)):
                 group = locate(job, number)
-                bad_label |= group.any_bad_label
+                if group.any_bad_label:
+                    report_bad_label(results)
                 if not (group.any_live or stats or log_prob):
                     skip(job, group)
                     continue
@@ -224,6 +245,12 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                     if tiled:
                         for j in range(0, classes, square):
                             empty_tile(job, group, j)
-            report(results, block, totals, bad_label)
+
+            # Whichever thread ends last adds up the blocks, always in the same order.
+            if report(results, block, totals) == plan.blocks - 1 and not plan.loss_per_row:
+                both = no_blocks()
+                for done in range(plan.blocks):
+                    both = add_block(results, done, both)
+                store_reduced(job, both)
 
     return kernel

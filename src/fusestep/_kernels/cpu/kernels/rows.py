@@ -119,6 +119,11 @@ class Rows:
         """In float64; 1 if the tensor is absent."""
         return self._one_unless(base, lambda: self.per_row(group, base).load())
 
+    def scalar_or(self, address: Vec, default: Vec) -> Vec:
+        """A 0-D tensor's value in float64, if it is present."""
+        value = element(self.dtype, address)
+        return branch(address == 0, lambda: default, lambda: value.load().to(F64))
+
     def label_weight(self, job: LossJob, group: Group) -> Vec:
         """c[label] in float64; 0 if the label is not among these classes."""
         base, index = job.at.class_weight, maximum(group.label, 0) + job.plan.first_class

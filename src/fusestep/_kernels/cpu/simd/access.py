@@ -201,7 +201,7 @@ def stack_buffer(size: int) -> Vec:
 
 
 def fetch_and_increment(address: Vec) -> Vec:
-    counted = builder().atomic_rmw("add", _pointer(address, I64), I64(1), "monotonic")
+    counted = builder().atomic_rmw("add", _pointer(address, I64), I64(1), "acq_rel")
     return from_lanes([counted], weak=True)
 
 

@@ -1,0 +1,161 @@
+"""All that a cross-entropy launch needs and that follows from its tensors' form alone."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+
+from ..contract import LossInputs, LossSpec, working_dtype
+from ..layout import Layout, arrange
+from ..pages import HUGE_PAGE
+from .build import Kernel, kernel
+from .jobs import BLOCK_TOTALS, TILE_CLASSES, LossPlan, LossVariant
+from .threads import pack
+
+BLOCK_ELEMENTS = 1 << 15  # enough to pay for waking a thread
+FEWEST_BLOCKS, MOST_BLOCKS = 4 * (os.cpu_count() or 1), 256
+HUGE_PAGES_A_BLOCK = 4  # or two threads would fault in, and clear, the same page of a fresh output
+
+_LABELS = torch.empty(0, dtype=torch.int64, device="meta")
+
+Shape = tuple[int, ...]
+Allocation = tuple[Shape, Shape, torch.dtype]  # shape, strides and dtype
+
+
+class Request(NamedTuple):
+    spec: LossSpec
+    shape: Shape
+    logits_strides: Shape
+    logits_dtype: torch.dtype
+    target_strides: Shape
+    target_dtype: torch.dtype
+    class_weight: bool
+    per_row: bool  # the loss; for backward, the upstream gradient
+    log_prob: bool
+    stats: bool = False
+    backward: bool = False
+    inplace: bool = False
+
+    @staticmethod
+    def of(inputs: LossInputs, spec: LossSpec, *, per_row: bool, log_prob: bool) -> "Request":
+        logits, target, class_weight, _ = inputs
+        forms = logits.shape, logits.stride(), logits.dtype, target.stride(), target.dtype
+        return Request(spec, *forms, class_weight is not None, per_row, log_prob)
+
+    @property
+    def writes(self) -> bool:
+        """Something of the logits' shape."""
+        return self.backward or self.log_prob
+
+
+class Launch(NamedTuple):
+    request: Request
+    kernel: Kernel
+    plan: bytes
+    blocks: int
+    results: int
+    copies: bool  # the logits and the target must first be made contiguous
+    overwrites: bool  # the logits, or their copy, with the output
+    huge_pages: bool
+    out: Allocation | None
+    saved: Allocation
+    loss: Allocation
+    entropy: Allocation
+
+
+def _choose_direction(layout: Layout, dense: bool, out: bool) -> tuple[bool, bool, bool]:
+    """(across_rows, strided, tiled) for the variant."""
+    operands = [layout.logits] + [layout.target] * dense + [layout.out] * out
+    classes_adjacent = all(strides.classes == 1 for strides in operands)
+    if layout.inner >= 8 and layout.classes < 2**31:
+        if all(strides.inner == 1 for strides in operands):
+            return True, False, False
+        if classes_adjacent and layout.classes in TILE_CLASSES:
+            return True, False, True
+        if layout.classes in range(TILE_CLASSES.stop):
+            return True, True, False
+    return False, not classes_adjacent, False
+
+
+def _variant(request: Request, layout: Layout) -> LossVariant:
+    spec, dense = request.spec, request.target_dtype is not torch.int64
+    spread = dense or spec.target_shift != 0
+    return LossVariant(
+        request.logits_dtype,
+        request.target_dtype,
+        *_choose_direction(layout, dense, request.writes),
+        spread=spread,
+        class_weight=spread and request.class_weight,
+        scaled=spec.logit_scale != 1 or spec.softcap is not None,
+        softcap=spec.softcap is not None,
+        floor=spec.floor is not None,
+        stats=request.stats,
+        log_prob=request.log_prob,
+    )
+
+
+def _plan(request: Request, layout: Layout, variant: LossVariant) -> LossPlan:
+    spec = request.spec
+    groups_per_line = -(-layout.inner // variant.group_rows)
+    groups = layout.outer * layout.middle * groups_per_line
+    group_elements = layout.classes * variant.group_rows
+    groups_per_block = max(-(-BLOCK_ELEMENTS // group_elements), groups // MOST_BLOCKS)
+    if request.writes:
+        whole_pages = HUGE_PAGES_A_BLOCK * HUGE_PAGE // (group_elements * variant.logits.itemsize)
+        groups_per_block = max(groups_per_block, min(whole_pages, groups // FEWEST_BLOCKS))
+    return LossPlan(
+        middle=layout.middle,
+        inner=layout.inner,
+        classes=layout.classes,
+        rows=layout.rows,
+        logits=layout.logits,
+        target=layout.target,
+        out=layout.out,
+        groups=groups,
+        groups_per_line=groups_per_line,
+        groups_per_block=groups_per_block,
+        blocks=-(-groups // groups_per_block),
+        loss_per_row=request.per_row,
+        ignores=spec.ignore_index is not None,
+        ignore_index=spec.ignore_index or 0,
+        first_class=spec.first_class,
+        total_classes=spec.total_classes or layout.classes,
+        unit_mass=spec.unit_mass,
+        target_scale=spec.target_scale,
+        target_shift=spec.target_shift,
+        logit_scale=spec.logit_scale,
+        softcap=spec.softcap or 1.0,
+        z_loss=spec.z_loss,
+        floor=spec.floor or 0.0,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def launch_for(request: Request) -> Launch:
+    def stand_in(strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(request.shape, strides, dtype=dtype, device="meta")
+
+    logits = stand_in(request.logits_strides, request.logits_dtype)
+    dense = request.target_dtype is not torch.int64
+    target = stand_in(request.target_strides, request.target_dtype) if dense else _LABELS
+    layout, read_logits, read_target, out = arrange(
+        logits, target, request.spec.dim, out=request.writes, inplace=request.inplace
+    )
+    variant = _variant(request, layout)
+    plan, real = _plan(request, layout, variant), working_dtype(logits.dtype)
+    per_row = layout.row_shape, torch.empty(layout.row_shape, device="meta").stride(), real
+    return Launch(
+        request,
+        kernel("loss_backward" if request.backward else "loss_forward", variant),
+        pack(plan),
+        plan.blocks,
+        results=BLOCK_TOTALS + 2 * plan.blocks,
+        copies=read_logits is not logits or read_target is not target,
+        overwrites=out is read_logits,
+        huge_pages=out is not None and out is not read_logits and out.nbytes > HUGE_PAGE,
+        out=None if out is None else (tuple(out.shape), out.stride(), out.dtype),
+        saved=((3, layout.rows), (layout.rows, 1), real),
+        loss=per_row if request.per_row else ((), (), real),
+        entropy=per_row,
+    )
