@@ -37,14 +37,28 @@ def test_every_row_length(dtype):
 def test_every_row_count(dtype, backend):
     for rows in range(0, 131, 13 if backend == "gpu" else 1):
         check((torch.randn(rows, 5) * 5).to(dtype), labels(5, rows), reduction="none")
-        classes = 131 - rows  # every length again, now with enough rows for a tile
+        classes = 131 - rows  # every length again, now with enough rows for a bundle
         check((torch.randn(rows, classes) * 5).to(dtype), labels(classes, rows), reduction="sum")
         check((torch.randn(2, 5, rows) * 5).to(dtype), labels(5, 2, rows), reduction="sum")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_short_rows_with_gaps_between_them(dtype, backend):
+    """Rows that share a vector overlap their own steps: that must not show, even in place."""
+    lengths = [*range(2, 37), *range(126, 137), *range(1019, 1027)]
+    for classes in lengths[:: 13 if backend == "gpu" else 1]:
+        memory = (torch.randn(19, classes + 3) * 4).round().to(dtype)
+        x, y, before = memory[:, 1:-2], labels(classes, 19), memory.clone()
+        check(x, y, reduction="none")
+        assert torch.equal(cross_entropy(x, y, return_stats=True)[1].argmax, x.argmax(1))
+        before[:, 1:-2] = loss_and_grad(cross_entropy, x, y)[1]
+        torch.autograd.grad(cross_entropy(x.requires_grad_(), y, inplace_backward=True), x)
+        assert torch.equal(memory, before)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize("shape", [(5, 9001), (37, 11), (37, 5)])
+@pytest.mark.parametrize("shape", [(5, 9001), (37, 11), (9, 131)])
 def test_all_options_together(dtype, dense, shape):
     rows, classes = shape
     check(

@@ -7,15 +7,13 @@ import torch
 from ..layout import Strides
 from ..tensor_list import AdamDtypes
 
-TILE_CLASSES = range(8, 129)  # the row lengths for which a tile pays
-
 
 class LossVariant(NamedTuple):
     logits: torch.dtype
     target: torch.dtype  # int64 for labels
-    across_rows: bool  # a vector holds one class of many rows, not many classes of one row
-    strided: bool  # its lanes are not adjacent in memory
-    tiled: bool  # or a group's rows are first transposed into a tile, where they are
+    lanes: int  # several registers' worth, which hides the latency of exp
+    width: int  # the classes of one row that a vector holds; the other lanes hold other rows
+    strided: bool  # no two lanes are adjacent in memory
     spread: bool  # q can be nonzero away from a label
     class_weight: bool  # and is weighted there
     scaled: bool
@@ -29,14 +27,8 @@ class LossVariant(NamedTuple):
         return self.target is not torch.int64
 
     @property
-    def lanes(self) -> int:
-        """Along a row, several registers' worth: that hides the latency of exp."""
-        lanes = 8 if self.strided else 16 if self.tiled else 32
-        return lanes // 2 if self.logits is torch.float64 else lanes
-
-    @property
     def group_rows(self) -> int:
-        return self.lanes if self.across_rows else 1
+        return self.lanes // self.width
 
 
 class LossAddresses(NamedTuple):

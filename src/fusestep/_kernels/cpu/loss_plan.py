@@ -10,12 +10,17 @@ from ..contract import LossInputs, LossSpec, working_dtype
 from ..layout import Layout, arrange
 from ..pages import HUGE_PAGE
 from .build import Kernel, kernel
-from .jobs import BLOCK_TOTALS, TILE_CLASSES, LossPlan, LossVariant
+from .jobs import BLOCK_TOTALS, LossPlan, LossVariant
 from .threads import pack
 
 BLOCK_ELEMENTS = 1 << 15  # enough to pay for waking a thread
 FEWEST_BLOCKS, MOST_BLOCKS = 4 * (os.cpu_count() or 1), 256
 HUGE_PAGES_A_BLOCK = 4  # or two threads would fault in, and clear, the same page of a fresh output
+
+# Row lengths, and the bundle width that is quickest for them. Narrower bundles hold more rows.
+FORWARD_BUNDLES = ((range(2, 24), 2), (range(24, 128), 4), (range(128, 1025), 8))
+BACKWARD_BUNDLES = ((range(2, 4), 2), (range(4, 128), 4), (range(128, 1025), 8))
+LONGEST_GATHERED_ROW = 128
 
 _LABELS = torch.empty(0, dtype=torch.int64, device="meta")
 
@@ -64,18 +69,21 @@ class Launch(NamedTuple):
     entropy: Allocation
 
 
-def _choose_direction(layout: Layout, dense: bool, out: bool) -> tuple[bool, bool, bool]:
-    """(across_rows, strided, tiled) for the variant."""
-    operands = [layout.logits] + [layout.target] * dense + [layout.out] * out
+def _vector_shape(request: Request, layout: Layout, dense: bool) -> tuple[int, int, bool]:
+    """The variant's (lanes, width, strided)."""
+    operands = [layout.logits] + [layout.target] * dense + [layout.out] * request.writes
+    lanes = 16 if request.logits_dtype is torch.float64 else 32
     classes_adjacent = all(strides.classes == 1 for strides in operands)
-    if layout.inner >= 8 and layout.classes < 2**31:
+    if layout.inner >= 8 and (request.spec.total_classes or layout.classes) < 2**31:
         if all(strides.inner == 1 for strides in operands):
-            return True, False, False
-        if classes_adjacent and layout.classes in TILE_CLASSES:
-            return True, False, True
-        if layout.classes in range(TILE_CLASSES.stop):
-            return True, True, False
-    return False, not classes_adjacent, False
+            return lanes, 1, False
+        if classes_adjacent:
+            for lengths, width in BACKWARD_BUNDLES if request.backward else FORWARD_BUNDLES:
+                if layout.classes in lengths:
+                    return lanes, width, False
+        if layout.classes <= LONGEST_GATHERED_ROW:
+            return lanes // 4, 1, True
+    return (lanes, lanes, False) if classes_adjacent else (lanes // 4, lanes // 4, True)
 
 
 def _variant(request: Request, layout: Layout) -> LossVariant:
@@ -84,7 +92,7 @@ def _variant(request: Request, layout: Layout) -> LossVariant:
     return LossVariant(
         request.logits_dtype,
         request.target_dtype,
-        *_choose_direction(layout, dense, request.writes),
+        *_vector_shape(request, layout, dense),
         spread=spread,
         class_weight=spread and request.class_weight,
         scaled=spec.logit_scale != 1 or spec.softcap is not None,

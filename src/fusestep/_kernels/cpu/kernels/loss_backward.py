@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from ..jobs import LossJob, LossVariant
-from ..simd.access import element
+from ..simd.access import scatter, stack_buffer
 from ..simd.binding import inlined
 from ..simd.maths import exp, exp_factors, expm1, log1p
-from ..simd.vector import F64, I32, Operand, Vec, branch, fma, full, minimum, where
+from ..simd.vector import F64, Operand, Vec, branch, fma, full, minimum, where
 from .common import claim_block, job_reader, report_bad_label
 from .rows import REST, SPREAD, TOP, Group, Rows
 
@@ -32,10 +32,8 @@ class Row(NamedTuple):
 
 def build(variant: LossVariant) -> Callable[[int], None]:
     rows = Rows(variant)
-    step = rows.step
+    step = rows.width
     read_job, locate = job_reader(LossJob), inlined(rows.locate)
-    tiled, square = variant.tiled, rows.square
-    fill_tiles, empty_tile = inlined(rows.fill_tiles), inlined(rows.empty_tile)
 
     def depth_and_slope(job: LossJob, x: Vec, top: Vec) -> tuple[Vec, Operand]:
         if variant.log_prob:  # the caller's, so it may be positive
@@ -86,8 +84,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     @inlined
     def store_gradient(job: LossJob, group: Group, j: Vec, row: Row) -> None:
-        logits = rows.logits(job, group, j)
-        d, slope = depth_and_slope(job, logits.load(), row.top)
+        x, row = rows.logits(job, group, j).load(), Row(*map(rows.to_lanes, row))
+        d, slope = depth_and_slope(job, x, row.top)
         if variant.spread:
             q = rows.spread_target(job, group, j)
             grad = fma(row.per_exp, exp(d), -q)
@@ -100,20 +98,22 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             power, fraction = exp_factors(d)
             grad = row.per_exp * power * fraction
         grad *= slope
-        out = rows.out(job, group, j)
-        if variant.across_rows:  # too many streams for the hardware to follow
-            rows.prefetch(logits, job.plan.logits)
-            rows.prefetch(out, job.plan.out)
-            if not variant.dense:
-                grad = where(group.live, where(group.label.to(I32) == j, row.at_label, grad), 0.0)
-        out.store(grad)
+        if not rows.along:  # too many streams for the hardware to follow
+            rows.prefetch(job, group, j, out=True)
+        if rows.across and not variant.dense:
+            grad = where(group.label == j, row.at_label, grad)
+        if not (rows.along or variant.dense):
+            grad = rows.live_only(group, grad)
+        rows.store(job, group, j, grad, x)
 
     @inlined
     def store_label_gradient(job: LossJob, group: Group, row: Row) -> None:
-        """Along a row, one late store is cheaper than a test in every vector."""
-        if not (variant.dense or variant.across_rows):
-            span = element(variant.logits, group.out, group.label * job.plan.out.classes)
-            branch(group.label >= 0, lambda: span.store(row.at_label), lambda: None)
+        """Where a vector holds several classes, one late store is cheaper than a test in each."""
+        if not (variant.dense or rows.across):
+            offsets, size = rows.label_offsets(group, job.plan.out), variant.logits.itemsize
+            nowhere = stack_buffer(size)
+            addresses = where(group.label >= 0, group.out + offsets * size, nowhere)
+            scatter(variant.logits, addresses, row.at_label)
 
     @inlined
     def store_zero(job: LossJob, group: Group, j: Vec) -> None:
@@ -133,17 +133,11 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                     report_bad_label(results)
                 if group.any_live:
                     row = prepare(job, group, shared)
-                    if tiled:
-                        for j in range(0, plan.classes, square):
-                            fill_tiles(job, group, j)
                     for j in range(0, plan.classes, step):
                         store_gradient(job, group, j, row)
                     store_label_gradient(job, group, row)
                 else:
                     for j in range(0, plan.classes, step):
                         store_zero(job, group, j)
-                if tiled:
-                    for j in range(0, plan.classes, square):
-                        empty_tile(job, group, j)
 
     return kernel

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..jobs import BLOCK_TOTALS, BLOCKS_DONE, LossJob, LossVariant
-from ..simd.access import Span, element, fetch_and_increment, lane_order
+from ..simd.access import Span, element, fetch_and_increment
 from ..simd.binding import inlined
 from ..simd.maths import exp_factors, log1p
 from ..simd.vector import (
@@ -57,14 +57,13 @@ class Totals(NamedTuple):
 
 def build(variant: LossVariant) -> Callable[[int], None]:
     rows = Rows(variant)
-    step, stats, log_prob = rows.step, variant.stats, variant.log_prob
+    step, stats, log_prob = rows.width, variant.stats, variant.log_prob
     read_job, locate, lowest = job_reader(LossJob), inlined(rows.locate), inlined(rows.lowest)
-    tiled, square = variant.tiled, rows.square
-    fill_tiles, empty_tile = inlined(rows.fill_tiles), inlined(rows.empty_tile)
 
     def scaled_logits(job: LossJob, group: Group, j: Vec) -> Vec:
         scaled = rows.scale(job, rows.logits(job, group, j).load())
-        return rows.pad(job, group, j, scaled, -math.inf)
+        # A class that a bundle sees twice cannot change the peak.
+        return scaled if rows.bundled else rows.pad(job, group, j, scaled, -math.inf)
 
     @inlined
     def raise_peak(job: LossJob, group: Group, j: Vec, peak: Vec) -> Vec:
@@ -86,9 +85,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     @inlined
     def accumulate(job: LossJob, group: Group, j: Vec, top: Vec, sums: Sums) -> Sums:
-        logits = rows.logits(job, group, j)
-        rows.prefetch(logits, job.plan.logits)
-        d = rows.pad(job, group, j, rows.below_top(job, logits.load(), top)[0], -math.inf)
+        rows.prefetch(job, group, j)
+        d = rows.below_top(job, rows.logits(job, group, j).load(), rows.to_lanes(top))[0]
+        d = rows.pad(job, group, j, d, -math.inf)
         power, fraction = exp_factors(d)
         sums = sums._replace(
             below=fma(where(d == 0, 0.0, power), fraction, sums.below),
@@ -140,9 +139,11 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             own = label_weight * plan.target_scale
             loss += where(own == 0, 0.0, own * (log_sum - depth))
             share = weight * label_weight
-        logsumexp = top + log_sum
-        loss += where(plan.z_loss == 0, 0.0, plan.z_loss * logsumexp * logsumexp)
-        loss = where(group.live, weight * loss, 0.0)
+        plain, logsumexp = loss, top + log_sum
+        loss = weight * branch(
+            plan.z_loss == 0, lambda: plain, lambda: plain + plan.z_loss * logsumexp * logsumexp
+        )
+        loss, share = (rows.live_only(group, x) for x in (loss, share))
 
         store_loss(job, group, loss)
         rows.saved(job, group, TOP).store(top)
@@ -151,7 +152,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         if stats:
             entropy = log_sum - sums.mean_depth / (sums.below + sums.ties)
             rows.per_row(group, job.at.entropy).store(entropy)
-        return Totals(totals.loss + loss, totals.divisor + where(group.live, share, 0.0))
+        return Totals(totals.loss + loss, totals.divisor + share)
 
     @inlined
     def nowhere() -> Vec:
@@ -160,19 +161,20 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def find_peak(job: LossJob, group: Group, j: Vec, peak: Vec, found: Vec) -> Vec:
         """For each lane, the first step at which it held the peak."""
-        return where(scaled_logits(job, group, j) < peak, found, minimum(found, j // step))
+        lower = scaled_logits(job, group, j) < rows.to_lanes(peak)
+        return where(lower, found, minimum(found, j // step))
 
     @inlined
     def store_argmax(job: LossJob, group: Group, found: Vec) -> None:
-        index = rows.over_classes(
-            found.to(I64) * step + lane_order(step, rows.paired, I64), minimum
-        )
+        classes = rows.first_class(job, found.to(I64) * step) + rows.lane_classes(I64)
+        index = rows.over_classes(classes, minimum)
         rows.per_row(group, job.at.argmax, torch.int64).store(index)
 
     @inlined
     def store_log_prob(job: LossJob, group: Group, j: Vec, top: Vec, log_sum: Vec) -> None:
-        d = rows.below_top(job, rows.logits(job, group, j).load(), top)[0]
-        rows.out(job, group, j).store(d - log_sum.to(rows.real))
+        x = rows.logits(job, group, j).load()
+        d = rows.below_top(job, x, rows.to_lanes(top))[0]
+        rows.store(job, group, j, d - rows.to_lanes(log_sum.to(rows.real)), x)
 
     def block_totals(results: Vec, block: Vec) -> Span:
         return element(torch.float64, results, BLOCK_TOTALS + 2 * block)._replace(lanes=2)
@@ -217,9 +219,6 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                     skip(job, group)
                     continue
 
-                if tiled:
-                    for j in range(0, classes, square):
-                        fill_tiles(job, group, j)
                 peaks = lowest()
                 for j in range(0, classes, step):
                     peaks = raise_peak(job, group, j, peaks)
@@ -242,9 +241,6 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 if log_prob:
                     for j in range(0, classes, step):
                         store_log_prob(job, group, j, top, log_sum)
-                    if tiled:
-                        for j in range(0, classes, square):
-                            empty_tile(job, group, j)
 
             # Whichever thread ends last adds up the blocks, always in the same order.
             if report(results, block, totals) == plan.blocks - 1 and not plan.loss_per_row:

@@ -1,10 +1,14 @@
 """How the cross-entropy kernels see their rows.
 
-They take a group of rows at a time and step along its classes. A vector holds either many
-classes of one row, or one class of many rows; the second suits narrow rows and a class axis that
-is not last. Numbers that belong to a row are vectors with a lane for each row of the group, so
-the same arithmetic serves both. Narrow rows that lie one after another in memory are first
-transposed into a tile on the stack.
+They take a group of rows at a time and step along its classes. A vector holds `width` classes of
+each row in the group, in one of three ways:
+
+- along: many classes of one row. For long rows.
+- bundled: a few classes of a few rows. Short rows then share the work done once a row.
+- across: one class of many rows. For a class axis that is not last.
+
+Numbers that belong to a row are vectors with a lane for each row of the group, so the same code
+serves all three.
 """
 
 import math
@@ -12,15 +16,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from llvmlite import ir
 
 from ...contract import working_dtype
 from ...layout import Strides
-from ..jobs import TILE_CLASSES, LossJob, LossVariant
-from ..simd.access import Span, element, gather, stack_buffer, working_type
+from ..jobs import LossJob, LossVariant
+from ..simd.access import Pieces, Span, element, elements_by_lane, gather, lane_order, working_type
 from ..simd.maths import tanh_and_slope
 from ..simd.vector import (
-    BOOL,
     F64,
+    I32,
     I64,
     Operand,
     Vec,
@@ -29,14 +34,16 @@ from ..simd.vector import (
     fma,
     fold,
     full,
+    halves,
     iota,
     maximum,
     minimum,
-    transpose,
     where,
 )
 
 TOP, REST, SPREAD = range(3)  # the rows of `saved`
+IGNORED, BAD = -1, -2  # in place of a label
+LEAST_PREFETCH = 512  # elements ahead
 
 
 class Group(NamedTuple):
@@ -45,10 +52,10 @@ class Group(NamedTuple):
     logits: Vec  # the addresses of the first row's first class
     target: Vec
     out: Vec
-    tiles: Vec  # the logits' (which the output replaces), then a dense target's
     live: Vec  # a real row, and not ignored
     label: Vec  # among these logits' classes, or -1
     any_live: Vec
+    all_live: Vec
     any_bad_label: Vec
 
 
@@ -59,16 +66,17 @@ class Rows:
         self.variant = variant
         self.lanes = variant.lanes
         self.group_rows = variant.group_rows
-        self.step = 1 if variant.across_rows else variant.lanes  # classes a vector
+        self.width = variant.width
+        self.across, self.along = variant.width == 1, variant.group_rows == 1
+        self.bundled = not (self.across or self.along)
         self.dtype = working_dtype(variant.logits)
         self.real = working_type(variant.logits)
         self.paired = (
             variant.logits is torch.bfloat16
             and variant.target in (torch.int64, torch.bfloat16)
-            and not (variant.across_rows or variant.strided or variant.class_weight)
+            and not (self.across or variant.strided or variant.class_weight)
         )
-        self.tile_bytes = TILE_CLASSES.stop * self.lanes * self.dtype.itemsize
-        self.square = self.lanes // 2  # tiles are transposed in squares of this size
+        self._elements = elements_by_lane(self.lanes, self.paired)
 
     def locate(self, job: LossJob, number: Vec) -> Group:
         plan, variant = job.plan, self.variant
@@ -82,27 +90,26 @@ class Rows:
             return base + offset * dtype.itemsize
 
         first_row, rows_left = line * plan.inner + inner, plan.inner - inner
-        live = iota(self.group_rows, I64) < rows_left
-        label, bad = full(-1, I64, self.group_rows), full(0, BOOL)
+        labels = Span(torch.int64, job.at.target + first_row * 8, self.group_rows, rows_left)
+        given = full(0, I64) if variant.dense else labels.load()
         if not variant.dense:
-            labels = Span(torch.int64, job.at.target + first_row * 8, self.group_rows, rows_left)
-            given = labels.load()
-            live &= (given != plan.ignore_index) | (plan.ignores == 0)
-            bad = live & ((given < 0) | (given >= plan.total_classes))
-            live &= ~bad
-            local = given - plan.first_class
-            label = where(live & (local >= 0) & (local < plan.classes), local, -1)
+            known = where((given >= 0) & (given < plan.total_classes), given, BAD)
+            given = where((given == plan.ignore_index) & (plan.ignores != 0), IGNORED, known)
+        # With several rows a group there are under 2^31 classes, and narrow lanes are cheaper.
+        given = given if self.along else labels.pad(given.to(I32), IGNORED)
+        live, local = given >= 0, given - plan.first_class
+        label = where((local >= 0) & (local < plan.classes), local, -1)
         return Group(
             first_row,
             rows_left,
             start(job.at.logits, plan.logits, variant.logits),
             start(job.at.target, plan.target, variant.target),
             start(job.at.out, plan.out, variant.logits),
-            stack_buffer(self.tile_bytes * (1 + variant.dense) * variant.tiled),
             live,
             label,
             any_lane(live),
-            any_lane(bad),
+            ~any_lane(~live),
+            any_lane(given == BAD),
         )
 
     # One number a row.
@@ -119,6 +126,11 @@ class Rows:
         """In float64; 1 if the tensor is absent."""
         return self._one_unless(base, lambda: self.per_row(group, base).load())
 
+    def live_only(self, group: Group, x: Vec) -> Vec:
+        """0 for the other rows, whatever `x` holds. It has a lane a row, or all the lanes."""
+        live = group.live if x.lanes == self.group_rows else self.to_lanes(group.live)
+        return branch(group.all_live, lambda: x, lambda: where(live, x, 0.0))
+
     def scalar_or(self, address: Vec, default: Vec) -> Vec:
         """A 0-D tensor's value in float64, if it is present."""
         value = element(self.dtype, address)
@@ -126,61 +138,102 @@ class Rows:
 
     def label_weight(self, job: LossJob, group: Group) -> Vec:
         """c[label] in float64; 0 if the label is not among these classes."""
-        base, index = job.at.class_weight, maximum(group.label, 0) + job.plan.first_class
+        base, index = job.at.class_weight, maximum(group.label, 0).to(I64) + job.plan.first_class
         weight = self._one_unless(base, lambda: gather(self.dtype, base, index))
         return where(group.label >= 0, weight, 0.0)
 
     def _one_unless(self, base: Vec, load: Callable[[], Vec]) -> Vec:
         return branch(base == 0, lambda: full(1, F64, self.group_rows), lambda: load().to(F64))
 
+    def label_offsets(self, group: Group, strides: Strides) -> Vec:
+        """In elements from the group's first; 0 where the label is not among these classes."""
+        spaced = self.across or self.variant.strided
+        offsets = iota(self.group_rows, I64) * strides.inner
+        offsets += group.label.to(I64) * (strides.classes if spaced else 1)
+        return where(group.label >= 0, offsets, 0)
+
     def label_logit(self, job: LossJob, group: Group) -> Vec:
-        strides = job.plan.logits
-        row = minimum(iota(self.group_rows, I64), group.rows_left - 1)
-        offset = row * strides.inner + maximum(group.label, 0) * strides.classes
-        return gather(self.variant.logits, group.logits, offset)
+        return gather(self.variant.logits, group.logits, self.label_offsets(group, job.plan.logits))
 
     def over_classes(self, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
-        return x if self.variant.across_rows else fold(x, combine)
+        """From a vector's lanes to one number a row."""
+        if self.along:
+            return fold(x, combine)
+        if self.paired:
+            x = combine(*halves(x))
+        while x.lanes > self.group_rows:
+            x = combine(*(x.shuffle(list(range(k, x.lanes, 2))) for k in (0, 1)))
+        return x
 
-    # One vector at class `j`.
+    def to_lanes(self, x: Vec) -> Vec:
+        """From one number a row to a vector's lanes."""
+        return x.shuffle([index // self.width for index in self._elements])
 
-    def logits(self, job: LossJob, group: Group, j: Vec) -> Span:
-        if self.variant.tiled:
-            return self._tile(group.tiles, j)
-        return self._span(job, group, j, self.variant.logits, group.logits, job.plan.logits)
+    # One vector, at step `j`: a multiple of `width`.
 
-    def target(self, job: LossJob, group: Group, j: Vec) -> Span:
-        if self.variant.tiled:
-            return self._tile(group.tiles + self.tile_bytes, j)
-        return self._span(job, group, j, self.variant.target, group.target, job.plan.target)
+    def first_class(self, job: LossJob, j: Vec) -> Vec:
+        """A bundle's second step overlaps its first as far as it must, so none needs a mask."""
+        return maximum(j - (-job.plan.classes & (self.width - 1)), 0) if self.bundled else j
 
-    def out(self, job: LossJob, group: Group, j: Vec) -> Span:
-        if self.variant.tiled:
-            return self._tile(group.tiles, j)
-        return self._span(job, group, j, self.variant.logits, group.out, job.plan.out)
+    def lane_classes(self, element: ir.Type = I32) -> Vec:
+        """Counted from the step's first."""
+        return lane_order(self.lanes, self.paired, element) & (self.width - 1)
 
-    def prefetch(self, span: Span, strides: Strides) -> None:
-        """Fetch the same class of rows that are yet to come."""
-        if not (self.variant.strided or self.variant.tiled):
-            rows_ahead = 2 * self.lanes if self.variant.across_rows else 1
-            span.prefetch(strides.inner * (rows_ahead * span.dtype.itemsize))
+    def logits(self, job: LossJob, group: Group, j: Vec) -> Span | Pieces:
+        return self._place(job, group, j, self.variant.logits, group.logits, job.plan.logits)
 
-    def _tile(self, base: Vec, j: Vec, first_row: int = 0, lanes: int | None = None) -> Span:
-        address = base + (j * self.lanes + first_row) * self.dtype.itemsize
-        return Span(self.dtype, address, lanes or self.lanes)
+    def target(self, job: LossJob, group: Group, j: Vec) -> Span | Pieces:
+        return self._place(job, group, j, self.variant.target, group.target, job.plan.target)
 
-    def _span(
+    def out(self, job: LossJob, group: Group, j: Vec) -> Span | Pieces:
+        return self._place(job, group, j, self.variant.logits, group.out, job.plan.out)
+
+    def _place(
         self, job: LossJob, group: Group, j: Vec, dtype: torch.dtype, base: Vec, strides: Strides
-    ) -> Span:
-        across, strided = self.variant.across_rows, self.variant.strided
+    ) -> Span | Pieces:
+        if self.bundled:  # spare rows repeat the last real one
+            pitch = strides.inner * dtype.itemsize
+            last = minimum(group.rows_left - 1, self.group_rows) * pitch
+            starts = [base + minimum(pitch * row, last) for row in range(self.group_rows)]
+            return Pieces(dtype, starts, self.first_class(job, j), self.width, self.paired)
+        across, strided = self.across, self.variant.strided
         address = base + (j * strides.classes if across or strided else j) * dtype.itemsize
         count = group.rows_left if across else job.plan.classes - j
         stride = (strides.inner if across else strides.classes) if strided else None
         return Span(dtype, address, self.lanes, count, stride, self.paired)
 
-    def pad(self, job: LossJob, group: Group, j: Vec, x: Vec, filler: float) -> Vec:
-        """Keep the lanes past the last class out of a row's sums. Spare rows need no such care."""
-        return x if self.variant.across_rows else self.logits(job, group, j).pad(x, filler)
+    def prefetch(self, job: LossJob, group: Group, j: Vec, *, out: bool = False) -> None:
+        """Fetch a vector's worth of the rows that are yet to come."""
+        variant, plan = self.variant, job.plan
+        if not variant.strided:
+            self._prefetch(group.logits, variant.logits, plan.logits, j)
+            if variant.dense and not self.along:
+                self._prefetch(group.target, variant.target, plan.target, j)
+            if out:
+                self._prefetch(group.out, variant.logits, plan.out, j)
+
+    def _prefetch(self, base: Vec, dtype: torch.dtype, strides: Strides, j: Vec) -> None:
+        if self.across:
+            ahead = j * strides.classes + 2 * self.lanes
+        else:  # a bundle's rows usually lie end to end
+            ahead = maximum(strides.inner * self.group_rows, LEAST_PREFETCH) + j * self.group_rows
+        Span(dtype, base, self.lanes).prefetch(ahead * dtype.itemsize)
+
+    def pad(self, job: LossJob, group: Group, j: Vec, x: Vec, filler: Operand) -> Vec:
+        """`filler` in the lanes that are not this step's classes. Spare rows need no such care."""
+        if self.across:
+            return x
+        own = job.plan.classes - j
+        if self.bundled:
+            own = self.first_class(job, j + self.width)
+        x = x.broadcast(self.lanes)
+        return branch(
+            own >= self.width, lambda: x, lambda: where(self.lane_classes() < own, x, filler)
+        )
+
+    def store(self, job: LossJob, group: Group, j: Vec, x: Vec, logits: Vec) -> None:
+        """In place, the logits that the next step overlaps must stay as they were."""
+        self.out(job, group, j).store(self.pad(job, group, j, x, logits) if self.bundled else x)
 
     def spread_target(self, job: LossJob, group: Group, j: Vec) -> Vec:
         """q, but for an index target's own term."""
@@ -189,55 +242,12 @@ class Rows:
         if self.variant.dense:
             q = fma(self.target(job, group, j).load().to(self.real), plan.target_scale, q)
         if self.variant.class_weight:
-            weights = element(self.dtype, job.at.class_weight, plan.first_class + j)
-            q *= weights._replace(lanes=self.step, present=plan.classes - j).load()
+            first = self.first_class(job, j)
+            weights = element(self.dtype, job.at.class_weight, plan.first_class + first)
+            present = plan.classes - j if self.along else None
+            loaded = weights._replace(lanes=self.width, present=present).load()
+            q *= loaded.shuffle([index % self.width for index in self._elements])
         return q
-
-    # Tiles. The last square of a row overlaps the one before it, so that none needs a mask.
-
-    def fill_tiles(self, job: LossJob, group: Group, j: Vec) -> None:
-        plan, variant = job.plan, self.variant
-        operands = [(variant.logits, group.logits, plan.logits)]
-        operands += [(variant.target, group.target, plan.target)] * variant.dense
-        for index, operand in enumerate(operands):
-            for in_memory, in_tile in self._squares(job, group, j, *operand, index):
-                in_memory[0].prefetch(operand[2].inner * (self.lanes * operand[0].itemsize))
-                columns = transpose([span.load().to(self.real) for span in in_memory])
-                for span, column in zip(in_tile, columns, strict=True):
-                    span.store(column)
-
-    def empty_tile(self, job: LossJob, group: Group, j: Vec) -> None:
-        squares = self._squares(job, group, j, self.variant.logits, group.out, job.plan.out, 0)
-        # Spare rows land on the last real one, which is written after them.
-        for in_memory, in_tile in reversed(squares):
-            rows = transpose([span.load() for span in in_tile])
-            for span, row in reversed(list(zip(in_memory, rows, strict=True))):
-                span.store(row)
-
-    def _squares(
-        self,
-        job: LossJob,
-        group: Group,
-        j: Vec,
-        dtype: torch.dtype,
-        base: Vec,
-        strides: Strides,
-        tile: int,
-    ) -> list[tuple[list[Span], list[Span]]]:
-        size, tile_base = self.square, group.tiles + tile * self.tile_bytes
-        j = minimum(j, job.plan.classes - size)
-
-        def row(index: int) -> Span:
-            offset = minimum(group.rows_left - 1, index) * strides.inner + j
-            return Span(dtype, base + offset * dtype.itemsize, size)
-
-        return [
-            (
-                [row(first + k) for k in range(size)],
-                [self._tile(tile_base, j + k, first, size) for k in range(size)],
-            )
-            for first in range(0, self.lanes, size)
-        ]
 
     # From a logit x to z - top.
 

@@ -21,6 +21,7 @@ from .vector import (
     builder,
     call,
     call_llvm,
+    concatenate,
     from_lanes,
     halves,
     iota,
@@ -74,10 +75,13 @@ def _narrow_pairs(x: Vec, noise: Vec | None) -> Vec:
     return ((even >> 16) | (odd & 0xFFFF0000)).view(I16, x.lanes)
 
 
+def elements_by_lane(lanes: int, paired: bool) -> list[int]:
+    return [*range(0, lanes, 2), *range(1, lanes, 2)] if paired else list(range(lanes))
+
+
 def lane_order(lanes: int, paired: bool, element: ir.Type = I32) -> Vec:
     """Which element each lane holds."""
-    order = iota(lanes, element)
-    return order.shuffle([*range(0, lanes, 2), *range(1, lanes, 2)]) if paired else order
+    return iota(lanes, element).shuffle(elements_by_lane(lanes, paired))
 
 
 def narrow(x: Vec, dtype: torch.dtype, noise: Vec | None = None) -> Vec:
@@ -181,15 +185,50 @@ class Span(NamedTuple):
         return [self.address + minimum(zero + lane, last) * step for lane in range(self.lanes)]
 
 
+class Pieces(NamedTuple):
+    """Where a vector lives that has `width` elements, from `first` on, of each of several rows."""
+
+    dtype: torch.dtype
+    rows: list[Vec]  # their addresses
+    first: Vec
+    width: int
+    paired: bool = False  # as for a `Span`
+
+    def load(self) -> Vec:
+        whole = concatenate([Vec(builder().load(pointer, align=1)) for pointer in self._pointers()])
+        return _widen_pairs(whole) if self.paired else widen(whole, self.dtype)
+
+    def store(self, x: Vec) -> None:
+        """Where a row comes twice, its first piece stays."""
+        x = x.broadcast(len(self.rows) * self.width)
+        whole = _narrow_pairs(x, None) if self.paired else narrow(x, self.dtype)
+        for index, pointer in reversed(list(enumerate(self._pointers()))):
+            piece = whole.shuffle(list(range(index * self.width, (index + 1) * self.width)))
+            builder().store(piece.value, pointer, align=1)
+
+    def _pointers(self) -> list[ir.Value]:
+        # Indexed, not added: LLVM would otherwise redo each row's sum in the inner loop.
+        stored = _STORED[self.dtype]
+        piece = ir.VectorType(stored, self.width).as_pointer()
+        firsts = (builder().gep(_pointer(row, stored), [self.first.lane()]) for row in self.rows)
+        return [builder().bitcast(first, piece) for first in firsts]
+
+
 def element(dtype: torch.dtype, base: Vec, index: Operand = 0) -> Span:
     """The span of base[index] alone."""
     return Span(dtype, base + index * dtype.itemsize)
 
 
 def gather(dtype: torch.dtype, base: Vec, indices: Vec) -> Vec:
-    addresses = base + indices.to(I64) * dtype.itemsize
-    pointers = (_pointer(addresses, _STORED[dtype], lane) for lane in range(addresses.lanes))
+    first = _pointer(base, _STORED[dtype])
+    pointers = (builder().gep(first, [indices.lane(lane)]) for lane in range(indices.lanes))
     return widen(from_lanes([builder().load(p, align=1) for p in pointers]), dtype)
+
+
+def scatter(dtype: torch.dtype, addresses: Vec, x: Vec) -> None:
+    stored = narrow(x, dtype)
+    for lane in range(addresses.lanes):
+        builder().store(stored.lane(lane), _pointer(addresses, stored.element, lane), align=1)
 
 
 def stack_buffer(size: int) -> Vec:

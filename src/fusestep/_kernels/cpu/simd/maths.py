@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from .target import fuses_multiply_add
-from .vector import F32, F64, I32, I64, Vec, call, fma, maximum, where
+from .vector import F32, F64, I32, I64, Operand, Vec, call, fma, maximum, where
 
 
 class _Format(NamedTuple):
@@ -41,12 +41,10 @@ _FORMATS = {
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
-    """Horner's rule in x^2. It halves the chain of dependent steps, which is what limits exp."""
-    square = x * x
-    pairs = [coefficients[k : k + 2] for k in range(0, len(coefficients), 2)]
-    total, *lower = (fma(x, pair[1], pair[0]) if pair[1:] else pair[0] for pair in reversed(pairs))
-    for term in lower:
-        total = fma(square, total, term)
+    """Horner's rule. Callers have several registers in flight, which hides its latency."""
+    total: Operand = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(x, total, coefficient)
     assert isinstance(total, Vec)
     return total
 

@@ -239,27 +239,12 @@ def fold(x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     return x
 
 
-def transpose(rows: list[Vec]) -> list[Vec]:
-    """Of a square. Each round interleaves two vectors within 128 bits, or swaps such parts."""
-    size = len(rows)
-    part = min(size, 128 // bits_of(rows[0].element))
-    rows = list(rows)
-    for _ in range(part.bit_length() - 1):
-        low = [k - k % part + k % part // 2 + k % 2 * size for k in range(size)]
-        rows = [
-            rows[first + k].shuffle([pick + half for pick in low], rows[first + k + part // 2])
-            for first in range(0, size, part)
-            for k in range(part // 2)
-            for half in (0, part // 2)
-        ]
-    while part < size:
-        low = [k + size - part if k & part else k for k in range(size)]
-        rows = [
-            rows[k & ~part].shuffle([pick + (k & part) for pick in low], rows[k | part])
-            for k in range(size)
-        ]
-        part *= 2
-    return rows
+def concatenate(parts: list[Vec]) -> Vec:
+    """Of 2^n vectors of one length."""
+    while len(parts) > 1:
+        lanes = list(range(2 * parts[0].lanes))
+        parts = [a.shuffle(lanes, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
 
 def any_lane(mask: Vec) -> Vec:
