@@ -65,10 +65,8 @@ def _loss(dtype: torch.dtype, shape: tuple[int, ...], dense: bool = False) -> Pa
 
 
 def _linear_loss(dtype: torch.dtype) -> Pairs:
-    operands, labels = (
-        [torch.randn(rows, 16).to(dtype) for rows in (9, 203)],
-        torch.randint(203, (9,)),
-    )
+    operands = [torch.randn(rows, 16).to(dtype) for rows in (9, 203)]
+    labels = torch.randint(203, (9,))
     return _compare(
         lambda x, w: linear_cross_entropy(x, w, labels, max_scratch_bytes=8000),
         lambda x, w: F.cross_entropy(x @ w.T, labels),

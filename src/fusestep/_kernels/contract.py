@@ -32,6 +32,11 @@ def working_dtype(stored: torch.dtype) -> torch.dtype:
     return torch.float64 if stored is torch.float64 else torch.float32
 
 
+def row_shape(shape: Sequence[int], dim: int) -> tuple[int, ...]:
+    """The shape of logits without their class axis."""
+    return (*shape[:dim], *shape[dim + 1 :])
+
+
 class LossSpec(NamedTuple):
     dim: int  # the class axis, not negative
     reduction: str = "mean"

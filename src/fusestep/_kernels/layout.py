@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .contract import row_shape
 from .memory import may_overlap
 
 ROW_AXES = 3
@@ -51,8 +52,7 @@ def _merge_axes(shape: torch.Size, dim: int, *operands: tuple[int, ...] | None) 
     axes = [(1, [0] * len(strides))] * (ROW_AXES - len(axes)) + axes
     (outer, a), (middle, b), (inner, c) = axes
     logits, target, out = (Strides(a[k], b[k], c[k], s[dim]) for k, s in enumerate(strides))
-    row_shape = (*shape[:dim], *shape[dim + 1 :])
-    return Layout(outer, middle, inner, shape[dim], row_shape, logits, target, out)
+    return Layout(outer, middle, inner, shape[dim], row_shape(shape, dim), logits, target, out)
 
 
 def arrange(

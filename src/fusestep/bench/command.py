@@ -67,12 +67,11 @@ def run_benchmarks(options: argparse.Namespace) -> int:
 
     records: list[Record] = []
     console = Console(stderr=True)
+    # Redrawn only between cases: a thread would add noise.
     with Progress(
         console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task(
-            "", total=len(cases)
-        )  # redrawn only between cases: a thread would add noise
+        task = bar.add_task("", total=len(cases))
         for name, build in cases.items():
             bar.update(task, description=name, completed=len(records), refresh=True)
             try:

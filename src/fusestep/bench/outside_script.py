@@ -39,10 +39,8 @@ def onnxruntime_step(x: np.ndarray, target: np.ndarray, threads: int) -> Callabl
         helper.make_node("SparseSoftmaxCrossEntropyGrad", ["dY", "log_prob", "y"], ["grad"]),
     ]
     single = TensorProto.FLOAT
-    inputs, outputs = (
-        values(x=single, y=TensorProto.INT64, dY=single),
-        values(loss=single, grad=single),
-    )
+    inputs = values(x=single, y=TensorProto.INT64, dY=single)
+    outputs = values(loss=single, grad=single)
     graph = helper.make_graph(nodes, "loss", inputs, outputs)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     options = onnxruntime.SessionOptions()

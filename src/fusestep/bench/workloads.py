@@ -95,19 +95,16 @@ def loss(
     workload = _memory_bound(
         contenders, 3 * x.nbytes + 2 * target.nbytes, 2 * x.nbytes + target.nbytes
     )
-    workload.tolerance = (
-        1e-4 if dtype is torch.float32 else 3e-2
-    )  # torch rounds log_prob to 16 bits
+    if dtype is not torch.float32:
+        workload.tolerance = 3e-2  # torch rounds log_prob to 16 bits
     if setup.paddle and setup.device == "cpu" and dtype is torch.float32:
         add_outside_peer(workload, "Paddle", setup.paddle, x, target)
     return workload
 
 
 def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
-    x, y = (
-        torch.randn(setup.scaled(rows), classes) * 3,
-        torch.randint(classes, (setup.scaled(rows),)),
-    )
+    rows = setup.scaled(rows)
+    x, y = torch.randn(rows, classes) * 3, torch.randint(classes, (rows,))
 
     def ours() -> list[Tensor]:
         value, log_prob = ort.sparse_softmax_cross_entropy(x, y)

@@ -81,9 +81,8 @@ class Trainer(transformers.Trainer):
         optimizer = self._clipping_optimizer()
         if optimizer is None:
             return super()._get_grad_norm(model, grad_norm)
-        for (
-            group
-        ) in optimizer.param_groups:  # the arguments outrank a checkpoint, as in the base class
+        # The arguments outrank a checkpoint, as in the base class.
+        for group in optimizer.param_groups:
             group["max_grad_norm"] = self._max_grad_norm()
         return None  # not known until the step has run
 

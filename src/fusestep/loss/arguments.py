@@ -8,10 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels.contract import FLOAT_DTYPES, LossInputs, LossSpec, working_dtype
+from .._kernels.contract import FLOAT_DTYPES, LossInputs, LossSpec, row_shape, working_dtype
 
 REDUCTIONS = ("mean", "sum", "none")
 LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_reduction(reduction: str, allowed: tuple[str, ...] = REDUCTIONS) -> None:
+    if reduction not in allowed:
+        choices = f"{', '.join(map(repr, allowed[:-1]))} or {allowed[-1]!r}"
+        raise ValueError(f"reduction is {reduction!r}: expected {choices}")
 
 
 class LossOptions(NamedTuple):
@@ -23,8 +29,7 @@ class LossOptions(NamedTuple):
     z_loss: float
 
     def check(self) -> None:
-        if self.reduction not in REDUCTIONS:
-            raise ValueError(f"reduction is {self.reduction!r}: expected 'mean', 'sum' or 'none'")
+        check_reduction(self.reduction)
         if not isinstance(self.ignore_index, int) and not hasattr(self.ignore_index, "__index__"):
             raise TypeError(f"ignore_index is {self.ignore_index!r}: expected an integer")
         if not -(2**63) <= int(self.ignore_index) < 2**63:
@@ -110,7 +115,7 @@ def checked_target(
         raise TypeError(
             f"target has dtype {target.dtype}: expected integer labels or floating probabilities"
         )
-    rows = (*shape[:dim], *shape[dim + 1 :])
+    rows = row_shape(shape, dim)
     if target.shape != rows and not (rows == () and target.shape == (1,)):
         raise ValueError(
             f"target has shape {list(target.shape)}: expected {list(rows)}, a label for each row "
@@ -143,7 +148,7 @@ def checked_problem(
     target = checked_target(target, shape, axis, logits.device)
     spec = options.spec(axis, shape[axis], target.is_floating_point())
     weight = checked_weight("weight", weight, (shape[axis],), "class", logits)
-    rows = shape[:axis] + shape[axis + 1 :]
+    rows = row_shape(shape, axis)
     sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", logits)
     return LossInputs(logits, target, weight, sample_weight), spec
 

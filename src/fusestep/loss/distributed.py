@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._dtensor import is_dtensor, shard_box
-from .._kernels.contract import LossInputs, LossOutputs, LossSpec, working_dtype
+from .._kernels.contract import LossInputs, LossOutputs, LossSpec, row_shape, working_dtype
 from .dispatch import fused_loss
 from .gradient import backward_by_kernel, kernel_ready
 from .linear_chunks import Head
@@ -153,8 +153,7 @@ def distributed_loss(
         Shard(p.dim - (p.dim > spec.dim)) if p.is_shard() and p.dim != spec.dim else Replicate()
         for p in placements
     ]
-    row_shape = logits.shape[: spec.dim] + logits.shape[spec.dim + 1 :]
-    rows = _Rows(logits.device_mesh, row_placements, row_shape, class_axis)
+    rows = _Rows(logits.device_mesh, row_placements, row_shape(logits.shape, spec.dim), class_axis)
     local = LossInputs(
         logits.to_local(),
         rows.local(inputs.target, placements if inputs.target.is_floating_point() else None),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import backend_for, reference
-from .._kernels.contract import FLOAT_DTYPES, LossInputs, LossSpec, working_dtype
+from .._kernels.contract import FLOAT_DTYPES, LossInputs, LossSpec, row_shape, working_dtype
 from .._kernels.memory import require_memory, resolved
 
 
@@ -31,7 +31,7 @@ def require_unchanged(inputs: LossInputs, spec: LossSpec, saved: Tensor | None =
     """Raise unless inputs that forward checked still match. Autograd does not see `.data =`."""
     logits, target, class_weight, row_weight = inputs
     if logits.ndim > spec.dim and logits.dtype in FLOAT_DTYPES:
-        rows = math.prod(logits.shape[: spec.dim] + logits.shape[spec.dim + 1 :])
+        rows = math.prod(row_shape(logits.shape, spec.dim))
         real, dense = working_dtype(logits.dtype), target.dtype in FLOAT_DTYPES
         expected = [
             (target, logits.numel(), target.dtype) if dense else (target, rows, torch.int64),

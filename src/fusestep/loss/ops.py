@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import backend_for
-from .._kernels.contract import LossInputs, LossOutputs, LossSpec, working_dtype
+from .._kernels.contract import LossInputs, LossOutputs, LossSpec, row_shape, working_dtype
 from .gradient import (
     backward_by_autograd,
     backward_by_kernel,
@@ -46,7 +46,7 @@ def forward_op(*args: Any) -> tuple[Tensor, ...]:
 @forward_op.register_fake
 def _(*args: Any) -> tuple[Tensor, ...]:
     logits, stats, spec = args[0], args[5], LossSpec(*args[6:])
-    rows = logits.shape[: spec.dim] + logits.shape[spec.dim + 1 :]
+    rows = row_shape(logits.shape, spec.dim)
     loss = logits.new_empty(
         rows if spec.reduction == "none" else (), dtype=working_dtype(logits.dtype)
     )

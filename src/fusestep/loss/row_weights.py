@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._kernels.contract import LossInputs, LossSpec
+from .._kernels.contract import LossInputs, LossSpec, row_shape
 from .._kernels.reference.sums import sum_all
 
 
@@ -24,7 +24,7 @@ def label_weights(labels: Tensor, class_weight: Tensor | None, spec: LossSpec) -
 def mean_divisor(inputs: LossInputs, spec: LossSpec) -> Tensor:
     """Of `inputs.logits`, only the rows are counted: it may be the hidden state."""
     like, target, class_weight, row_weight = inputs
-    rows = like.shape[: spec.dim] + like.shape[spec.dim + 1 :]
+    rows = row_shape(like.shape, spec.dim)
     shares = like.new_ones(rows, dtype=torch.float32) if row_weight is None else row_weight
     if not target.is_floating_point():
         labels = target.to(like.device, non_blocking=True).reshape(rows)

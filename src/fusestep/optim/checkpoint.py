@@ -1,4 +1,4 @@
-"""Reads a checkpoint, ours or torch's, without touching the optimizer. See docs/checkpoints.md."""
+"""Reads a checkpoint, ours or torch's, without touching the optimizer. See docs/optimizer.md."""
 
 import copy
 from collections import defaultdict

@@ -10,15 +10,10 @@ from torch import Tensor
 
 from .._kernels import backend_for
 from .._kernels.contract import LossInputs, LossSpec, working_dtype
-from ..loss.arguments import check_floating, check_tensor, checked_weight
+from ..loss.arguments import check_floating, check_reduction, check_tensor, checked_weight
 from ..loss.gradient import kernel_ready, readable
 from ..loss.row_weights import mean_divisor
 from .arrays import Array, as_scalar, as_tensor, same_kind
-
-
-def check_reduction(reduction: str, allowed: tuple[str, ...] = ("mean", "sum")) -> None:
-    if reduction not in allowed:
-        raise ValueError(f"reduction is {reduction!r}: expected {' or '.join(map(repr, allowed))}")
 
 
 def _logits(name: str, value: Array, least_rank: int = 1) -> Tensor:
@@ -47,7 +42,7 @@ def _label(name: str, value: Array, logits: Tensor, shape: torch.Size, dense: bo
 def _problem(
     name: str, values: Array, label: Array, weight: Array | None, reduction: str, dense: bool
 ) -> tuple[LossInputs, LossSpec]:
-    check_reduction(reduction)
+    check_reduction(reduction, ("mean", "sum"))
     logits = _logits(name, values)
     rows = logits.shape[:-1]
     target = _label("label", label, logits, logits.shape if dense else rows, dense)
@@ -62,9 +57,8 @@ def _forward(
 ) -> tuple[Any, Any]:
     outputs = backend_for(inputs.logits.device).loss_forward(inputs, spec, divisor, log_prob=True)
     assert outputs.log_prob is not None
-    return same_kind(model, outputs.loss.to(inputs.logits.dtype)), same_kind(
-        model, outputs.log_prob
-    )
+    loss = outputs.loss.to(inputs.logits.dtype)
+    return same_kind(model, loss), same_kind(model, outputs.log_prob)
 
 
 def _divisor(inputs: LossInputs, spec: LossSpec) -> Tensor | None:
@@ -144,7 +138,7 @@ def _class_weighted_problem(
     ignore_index: int,
     reduction: str,
 ) -> tuple[LossInputs, LossSpec, Tensor | None]:
-    check_reduction(reduction, ("mean", "sum", "none"))
+    check_reduction(reduction)
     logits = _logits(name, values, least_rank=2)
     target = _label("labels", labels, logits, logits.shape[:1] + logits.shape[2:], dense=False)
     class_weight = None if weights is None else as_tensor("weights", weights)

@@ -11,8 +11,8 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from ..loss.arguments import check_reduction
 from .arrays import require_writable
-from .cross_entropy import check_reduction
 from .operators import OPERATORS, Operator
 
 _UNWANTED = "fusestep.unwanted"

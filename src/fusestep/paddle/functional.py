@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._kernels.contract import FLOAT_DTYPES, HALF_DTYPES, LossInputs, LossSpec, working_dtype
+from .._kernels.contract import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    LossInputs,
+    LossSpec,
+    row_shape,
+    working_dtype,
+)
 from .._kernels.labels import assert_on_device, bad_labels, label_error
 from .._kernels.reference.sums import sum_all
 from ..loss.arguments import check_tensor
@@ -58,7 +65,7 @@ def _with_one(shape: torch.Size, axis: int) -> torch.Size:
     return torch.Size((*shape[:axis], 1, *shape[axis + 1 :]))
 
 
-def _indices(label: Tensor, *shapes: torch.Size) -> Tensor:
+def _indices(label: Tensor, *shapes: tuple[int, ...]) -> Tensor:
     if label.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(f"label has dtype {label.dtype}: expected int64 or int32 class indices")
     if label.shape not in shapes:
@@ -77,7 +84,7 @@ def _require_in_range(labels: Tensor, classes: int, ignored: int | None, kind: t
 def _hard_rows(
     input: Tensor, label: Tensor, weight: Tensor | None, spec: LossSpec, k: int
 ) -> _Rows:
-    short = input.shape[: spec.dim] + input.shape[spec.dim + 1 :]
+    short = row_shape(input.shape, spec.dim)
     labels = _indices(label, short, _with_one(input.shape, spec.dim)).reshape(short)
     rows = _Rows(labels, spec._replace(ignore_index=k), label.shape, input.dtype)
     if weight is not None:
@@ -147,7 +154,7 @@ def _soft_rows(
         )
     with torch.autocast(input.device.type, enabled=False):
         row_weight = label.to(weight.dtype) @ weight
-    short = input.shape[: spec.dim] + input.shape[spec.dim + 1 :]
+    short = row_shape(input.shape, spec.dim)
     return rows._replace(weight=row_weight.reshape(short), dtype=weight.dtype)
 
 

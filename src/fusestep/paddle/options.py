@@ -3,8 +3,17 @@
 from numbers import Integral, Real
 from typing import NamedTuple
 
+from ..loss.arguments import check_reduction
+
 CPU_FLOOR = -64.0  # of logit - max(logits); the GPU kernels have none
 LOG_OF_ZERO = -1e20
+_KINDS = {
+    "ignore_index": (Integral, "an integer"),
+    "axis": (Integral, "an integer"),
+    "label_smoothing": (Real, "a number"),
+    "soft_label": (Integral, "a bool"),
+    "use_softmax": (Integral, "a bool"),
+}
 
 
 class Options(NamedTuple):
@@ -26,15 +35,10 @@ class Options(NamedTuple):
 
     def checked(self) -> "Options":
         """With plain Python values, which are safe to write into source."""
-        kinds = {"ignore_index": Integral, "axis": Integral, "label_smoothing": Real}
-        for name, kind in {**kinds, "soft_label": Integral, "use_softmax": Integral}.items():
+        for name, (kind, expected) in _KINDS.items():
             if not isinstance(getattr(self, name), kind):
-                expected = (
-                    {Integral: "an integer", Real: "a number"}[kind] if name in kinds else "a bool"
-                )
                 raise TypeError(f"{name} is {getattr(self, name)!r}: expected {expected}")
-        if self.reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction is {self.reduction!r}: expected 'mean', 'sum' or 'none'")
+        check_reduction(self.reduction)
         if not -(2**31) <= self.ignore_index < 2**31:
             raise ValueError(f"ignore_index is {self.ignore_index}: expected a 32-bit integer")
         if self.soft_label and self.ignore_index > 0:

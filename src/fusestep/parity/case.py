@@ -9,13 +9,11 @@ import torch
 
 from .. import paddle as dialect
 from .calls import Call
-from .compare import DEFAULT_TOLERANCES, Tolerance, compare, largest_error
-from .exact import evaluate
 from .inputs import draw, generator_for
+from .judge import Arrays, judge_results
 from .settings import Settings
 from .verdicts import Outcome, Verdict
 
-Arrays = dict[str, np.ndarray]
 Upstream = Callable[[tuple[int, ...], str], np.ndarray]
 
 paddle.set_device("cpu")
@@ -102,9 +100,7 @@ def run_case(call: Call, settings: Settings) -> Outcome:
         return _judge_refusals(refusals, list(results))
     loss = results["Paddle"]["loss"]
     with np.errstate(all="ignore"):
-        return _judge_results(
-            call, arrays, upstream(loss.shape, loss.dtype.name), results, settings
-        )
+        return judge_results(call, arrays, upstream(loss.shape, loss.dtype.name), results, settings)
 
 
 def _judge_refusals(refusals: dict[str, Exception], accepted: list[str]) -> Outcome:
@@ -115,57 +111,3 @@ def _judge_refusals(refusals: dict[str, Exception], accepted: list[str]) -> Outc
     if isinstance(error, _ConversionError):
         verdict, error = Verdict.CONVERSION_FAILED, error.args[0]
     return Outcome(verdict, f"{' and '.join(accepted)} ran, but {side} raised {_summary(error)}")
-
-
-def _judge_results(
-    call: Call, arrays: Arrays, upstream: np.ndarray, results: dict[str, Arrays], settings: Settings
-) -> Outcome:
-    expected = results.pop("Paddle")
-    x, options = arrays["input"], dict(call.options)
-    if call.function == "softmax_with_cross_entropy":
-        options["reduction"] = "none"
-    mean = options.get("reduction", "mean") == "mean"
-    classes = x.shape[options.get("axis", -1)]
-    # With no classes, Paddle's losses for hard labels are uninitialised memory.
-    undefined = classes == 0 and not mean and arrays["label"].dtype.kind == "i"
-    floats = [a.dtype for name, a in arrays.items() if name != "label"]
-    default = DEFAULT_TOLERANCES[min(floats, key=lambda dtype: dtype.itemsize).name]
-    gradient_size = np.abs(upstream).max(initial=0) / (
-        max(x.size // max(classes, 1), 1) if mean else 1
-    )
-    finite = np.nan_to_num(expected["gradient"], posinf=0, neginf=0)
-    sizes = {"gradient": max(gradient_size, np.abs(finite).max(initial=0))}
-
-    outcome, problems = Outcome(Verdict.PASS), []
-    for side, result in results.items():
-        for name, want in expected.items():
-            got = result.get(name)
-            if got is None or (got.shape, got.dtype) != (want.shape, want.dtype):
-                described = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
-                problems.append(
-                    f"{side} {name} is {described}, Paddle's {want.dtype}{list(want.shape)}"
-                )
-                continue
-            if undefined and name == "loss":
-                continue
-            limit = Tolerance(
-                default.atol * sizes.get(name, 1) if settings.atol is None else settings.atol,
-                default.rtol if settings.rtol is None else settings.rtol,
-            )
-            agree, errors = compare(got, want, limit)
-            outcome.errors[f"{side} {name}"] = errors
-            if not agree:
-                problem = f"{side} {name} differs by {errors['abs']:.3g} "
-                problem += f"(relative {errors['rel']:.3g}, {errors['ulp']:.3g} ULP)"
-                if x.size:
-                    exact = evaluate(x, arrays["label"], arrays.get("weight"), upstream, options)[
-                        name
-                    ]
-                    gaps = {"Paddle": largest_error(want, exact), side: largest_error(got, exact)}
-                    nearer, farther = sorted(gaps, key=gaps.__getitem__)
-                    problem += f"; {nearer} is nearer float64 "
-                    problem += f"({gaps[nearer]:.3g} against {gaps[farther]:.3g})"
-                problems.append(problem)
-    if problems:
-        outcome.verdict, outcome.detail = Verdict.ACCURACY_ERROR, "\n".join(problems)
-    return outcome

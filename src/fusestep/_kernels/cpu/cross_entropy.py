@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..contract import LossInputs, LossOutputs, LossSpec, Plans
+from ..contract import LossInputs, LossOutputs, LossSpec, Plans, row_shape
 from ..labels import label_error
 from ..pages import prefer_huge_pages
 from .jobs import BAD_LABEL, LossAddresses
@@ -34,7 +34,7 @@ def _run(how: Launch, inputs: LossInputs, others: tuple[Tensor | None, ...]) -> 
     job = _pack_addresses(*[0 if t is None else t.data_ptr() for t in tensors]) + how.plan
     if launch(how.kernel, job, how.blocks, how.results)[BAD_LABEL - how.results]:
         spec, shape = how.request.spec, logits.shape
-        labels = target.view(shape[: spec.dim] + shape[spec.dim + 1 :])
+        labels = target.view(row_shape(shape, spec.dim))
         error = label_error(labels, spec.total_classes or shape[spec.dim], spec.ignore_index)
         raise error or RuntimeError("target was changed by another thread while it was being read")
     return out

@@ -88,9 +88,7 @@ def launch(kernel: Kernel, job: bytes, blocks: int, results: int = 0) -> "array[
     else:
         # Helpers hold `memory`, so that it outlives them even if the wait is interrupted.
         spare = min(blocks, thread_count()) - 1
-        helpers = list(
-            map(_fallback_pool().submit, [functools.partial(_run, kernel, memory)] * spare)
-        )
+        helpers = [_fallback_pool().submit(_run, kernel, memory) for _ in range(spare)]
         kernel.call(address)
         for helper in helpers:
             helper.result()

@@ -10,8 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
 from ..tensor_list import AdamEntry
-from .loss_kernels import column_sum
-from .maths import divide, narrow, sqrt, widen
+from .maths import column_sum, divide, narrow, sqrt, widen
 
 WIDTH = constexpr(len(AdamEntry._fields))
 NUMEL, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MIRROR, STEP, STREAM, FIRST_ELEMENT = (

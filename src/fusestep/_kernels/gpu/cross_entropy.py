@@ -11,8 +11,9 @@ from .. import reference
 from ..contract import LossInputs, LossOutputs, LossSpec, Plans, working_dtype
 from ..labels import assert_on_device, bad_labels
 from ..layout import Layout, arrange
+from .backward_kernel import backward_kernel
+from .forward_kernel import forward_kernel, reduce_kernel
 from .launch import launch
-from .loss_kernels import backward_kernel, forward_kernel, reduce_kernel
 
 TILE_BYTES = 8192  # of logits: four 16-byte loads a thread, with four warps
 BACKWARD_TILES = 4

@@ -1,4 +1,4 @@
-"""Elementary functions and rounding. Triton's interpreter has no libdevice, so none is used."""
+"""Elementary functions, rounding and sums. None uses libdevice, which the interpreter lacks."""
 
 import triton
 import triton.language as tl
@@ -86,3 +86,16 @@ def widen(x: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.bfloat16 and INTERPRETED:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return x.to(REAL)
+
+
+@triton.jit
+def column_sum(
+    partials: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, COLUMN: tl.constexpr
+) -> tl.tensor:
+    """In a fixed order."""
+    BLOCK: tl.constexpr = 2048
+    sums = tl.zeros((BLOCK,), tl.float64)
+    for start in range(0, count, BLOCK):
+        index = start + tl.arange(0, BLOCK).to(tl.int64)
+        sums += tl.load(partials + index * WIDTH + COLUMN, mask=index < count, other=0.0)
+    return tl.sum(sums)
