@@ -37,6 +37,13 @@ def test_calls_of_one_shape_and_many_forms(backend):
             torch.testing.assert_close(ours, theirs)
 
 
+def test_a_normalizer_holds_for_its_own_call_only(seen):
+    total = F.cross_entropy(*seen, reduction="sum")
+    for normalizer in (2, None, torch.tensor(5), None):
+        found = cross_entropy(*seen, normalizer=normalizer)
+        torch.testing.assert_close(found, total / (normalizer or 6))
+
+
 def test_a_class_weight_is_not_taken_for_a_sample_weight(seen):
     weight = torch.rand(6)
     cross_entropy(*seen, weight, reduction="none")

@@ -35,6 +35,8 @@ CPU_CASES: Cases = {
     "linear 8192x128x49152": partial(linear_loss, rows=8192, width=128, classes=49152),
     "adamw 64M": partial(adamw, tensors=16, size=4_000_000),
     "adamw 1000x768": partial(adamw, tensors=1000, size=768),
+    "adamw 1000x768 new gradients": partial(adamw, tensors=1000, size=768, new_grads=True),
+    "adamw 4x768": partial(adamw, tensors=4, size=768),
     "adamw 64M bfloat16 stochastic": partial(adamw, tensors=16, size=4_000_000, **_STOCHASTIC),
     "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),
 }

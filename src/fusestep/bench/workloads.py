@@ -163,6 +163,16 @@ def _stepping(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> Contend
     return Contender(run)
 
 
+def _with_new_gradients(contender: Contender, params: list[Any]) -> None:
+    """As in training, where `zero_grad` frees them and backward makes others."""
+
+    def replace() -> None:
+        for param in params:
+            param.grad = param.grad.clone()
+
+    contender.before = replace
+
+
 def _masters_from_parts(params: list[Tensor], lr: float, max_grad_norm: float) -> Contender:
     masters = [p.float() for p in params]
     wide_grads = [torch.zeros_like(master) for master in masters]
@@ -181,7 +191,12 @@ def _masters_from_parts(params: list[Tensor], lr: float, max_grad_norm: float) -
 
 
 def adamw(
-    setup: Setup, tensors: int, size: int, dtype: torch.dtype = torch.float32, **options: Any
+    setup: Setup,
+    tensors: int,
+    size: int,
+    dtype: torch.dtype = torch.float32,
+    new_grads: bool = False,
+    **options: Any,
 ) -> Workload:
     """The weights start as small as a step, so that comparing them tests the step."""
     tensors, lr = setup.scaled(tensors), 1e-3
@@ -197,6 +212,9 @@ def adamw(
     else:
         contenders["torch fused"] = _stepping(torch.optim.AdamW(theirs, lr, fused=True), theirs)
         moved, held = 7 * dtype.itemsize, 4 * dtype.itemsize
+    if new_grads:
+        for contender, params in zip(contenders.values(), (ours, theirs), strict=True):
+            _with_new_gradients(contender, params)
     workload = _memory_bound(contenders, moved * tensors * size, held * tensors * size)
     workload.tolerance = 1e-5 if dtype is torch.float32 else 1e-2
     return workload

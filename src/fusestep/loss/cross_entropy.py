@@ -69,11 +69,12 @@ def cross_entropy(
     inputs = LossInputs(input, target, weight, sample_weight)
     options = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
     memo = None
-    if normalizer is None and type(ignore_index) is int and (dim is None or type(dim) is int):
+    if type(ignore_index) is int and (dim is None or type(dim) is int):  # a tensor could change
         weights = weight is None, sample_weight is None
         memo = memo_for(input, *weights, *options, dim, return_stats, inplace_backward)
-    if memo and memo.loss and memo.loss.watch.admits(inputs):
-        outputs = memo.loss(inputs, None)
+    known = memo and memo.loss
+    if known and normalizer is None and known.watch.admits(inputs):
+        outputs = known(inputs, None)
     else:
         inputs, spec = checked_problem(inputs, LossOptions(*options), dim)
         normalizer = checked_normalizer(normalizer, reduction, input)

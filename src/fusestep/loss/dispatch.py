@@ -60,7 +60,8 @@ def fused_loss(
         return ops.loss_through_op(inputs, spec, normalizer, stats)
 
     inputs = kernel_ready(inputs)
-    eager = EagerLoss(inputs, spec, stats, inplace)
-    if memo is not None:
-        memo.loss = eager
+    memo = memo or Memo()
+    eager = memo.loss
+    if not (eager and eager.watch.admits(inputs)):
+        eager = memo.loss = EagerLoss(inputs, spec, stats, inplace)
     return eager(inputs, None if normalizer is None else readable("normalizer", normalizer))

@@ -15,11 +15,11 @@ from ..labels import label_error
 from ..pages import prefer_huge_pages
 from .jobs import BAD_LABEL, LossAddresses
 from .loss_plan import Launch, Request, launch_for
-from .threads import launch
+from .threads import launch, record_format
 
 # `torch.empty_strided` without the dispatcher, as torch.compile's own code calls it.
 _allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-_pack_addresses = struct.Struct(f"{len(LossAddresses._fields)}q").pack
+_pack_addresses = struct.Struct(record_format(LossAddresses)).pack
 
 
 def _run(how: Launch, inputs: LossInputs, others: tuple[Tensor | None, ...]) -> Any:

@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 
@@ -64,13 +64,21 @@ def _fallback_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fusestep")
 
 
+def record_format(kind: type) -> str:
+    """Of a NamedTuple of ints, floats and flat tuples of them: a `struct` code for each word."""
+    codes: dict[type, str] = {int: "q", float: "d"}
+    return codes.get(kind) or "".join(map(record_format, get_type_hints(kind).values()))
+
+
+@functools.cache
+def _packer(kind: type) -> Callable[..., bytes]:
+    return struct.Struct(record_format(kind)).pack
+
+
 def pack(record: tuple[Any, ...]) -> bytes:
-    """A NamedTuple of ints, floats and such tuples, as a kernel's `read_record` expects it."""
-    kinds = type(record).__annotations__.values()
-    return b"".join(
-        pack(value) if kind not in (int, float) else struct.pack("q" if kind is int else "d", value)
-        for kind, value in zip(kinds, record, strict=True)
-    )
+    """As a kernel's `read_record` expects it."""
+    words = [word for field in record for word in (field if isinstance(field, tuple) else (field,))]
+    return _packer(type(record))(*words)
 
 
 def launch(kernel: Kernel, job: bytes, blocks: int, results: int = 0) -> "array[float]":

@@ -1,7 +1,7 @@
 """The kernels' side of `threads.launch`, and the walk over a list of tensors."""
 
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import Any
 
 import torch
 from numba.extending import register_jitable
@@ -10,10 +10,7 @@ from ..jobs import BAD_LABEL, ListPlan
 from ..simd.access import element, fetch_and_increment, read_record
 from ..simd.binding import inlined
 from ..simd.vector import F64, Vec, full
-
-
-def _fields(kind: type) -> int:
-    return 1 if kind in (int, float) else sum(map(_fields, get_type_hints(kind).values()))
+from ..threads import record_format
 
 
 def job_reader(job: type) -> Callable[[Any], Any]:
@@ -21,7 +18,7 @@ def job_reader(job: type) -> Callable[[Any], Any]:
 
     @inlined
     def read_job(memory: Vec) -> tuple[Any, Vec]:
-        return read_record(job, memory + 8), memory + 8 * (1 + _fields(job))
+        return read_record(job, memory + 8), memory + 8 * (1 + len(record_format(job)))
 
     return read_job
 
@@ -54,4 +51,4 @@ def tensor_holding(plan: ListPlan, piece: int) -> int:
 
 
 def read_entry(record: type, plan: ListPlan, tensor: Vec) -> Any:
-    return read_record(record, plan.table + tensor * (8 * _fields(record)))
+    return read_record(record, plan.table + tensor * (8 * len(record_format(record))))
