@@ -38,7 +38,7 @@ class StateWatch:
 
     @staticmethod
     def _contents_of(state: Mapping[Tensor, State]) -> list[Any]:
-        # The collector's walk of the dictionaries takes half the time of iterating over them.
+        # The collector's walk of the dictionaries is quicker than iterating over them.
         return gc.get_referents(state, *state.values())
 
 
