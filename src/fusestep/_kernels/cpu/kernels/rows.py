@@ -59,6 +59,11 @@ class Group(NamedTuple):
     any_bad_label: Vec
 
 
+def _loaded_or(address: Vec, load: Callable[[], Vec], default: Vec) -> Vec:
+    """In float64. An absent tensor has the address 0."""
+    return branch(address == 0, lambda: default, lambda: load().to(F64))
+
+
 class Rows:
     """Emits one variant's accesses and its logit transform."""
 
@@ -133,8 +138,7 @@ class Rows:
 
     def scalar_or(self, address: Vec, default: Vec) -> Vec:
         """A 0-D tensor's value in float64, if it is present."""
-        value = element(self.dtype, address)
-        return branch(address == 0, lambda: default, lambda: value.load().to(F64))
+        return _loaded_or(address, element(self.dtype, address).load, default)
 
     def label_weight(self, job: LossJob, group: Group) -> Vec:
         """c[label] in float64; 0 if the label is not among these classes."""
@@ -143,7 +147,7 @@ class Rows:
         return where(group.label >= 0, weight, 0.0)
 
     def _one_unless(self, base: Vec, load: Callable[[], Vec]) -> Vec:
-        return branch(base == 0, lambda: full(1, F64, self.group_rows), lambda: load().to(F64))
+        return _loaded_or(base, load, full(1, F64, self.group_rows))
 
     def label_offsets(self, group: Group, strides: Strides) -> Vec:
         """In elements from the group's first; 0 where the label is not among these classes."""

@@ -101,6 +101,14 @@ def narrow(x: Vec, dtype: torch.dtype, noise: Vec | None = None) -> Vec:
     return (where(x != x, 0x7E00, finite) | ((bits >> 16) & 0x8000)).to(I16)
 
 
+def _from_stored(stored: Vec, dtype: torch.dtype, paired: bool) -> Vec:
+    return _widen_pairs(stored) if paired else widen(stored, dtype)
+
+
+def _to_stored(x: Vec, dtype: torch.dtype, paired: bool, noise: Vec | None = None) -> Vec:
+    return _narrow_pairs(x, noise) if paired else narrow(x, dtype, noise)
+
+
 def _pointer(address: Vec, to: ir.Type, lane: int = 0) -> ir.Value:
     return builder().inttoptr(address.lane(lane), to.as_pointer())
 
@@ -131,11 +139,11 @@ class Span(NamedTuple):
             return Vec(call_llvm(name, vector, pointer, I32(1), self._mask(), vector(None)))
 
         loaded = self._whole_or(lambda: Vec(builder().load(pointer, align=1)), tail)
-        return _widen_pairs(loaded) if self.paired else widen(loaded, self.dtype)
+        return _from_stored(loaded, self.dtype, self.paired)
 
     def store(self, x: Vec, noise: Vec | None = None) -> None:
         x = x.broadcast(self.lanes)
-        stored = _narrow_pairs(x, noise) if self.paired else narrow(x, self.dtype, noise)
+        stored = _to_stored(x, self.dtype, self.paired, noise)
         if self.stride is not None:
             # Lanes past `present` land on the last real element, which is written after them.
             for lane, address in reversed(list(enumerate(self._lane_addresses()))):
@@ -196,12 +204,12 @@ class Pieces(NamedTuple):
 
     def load(self) -> Vec:
         whole = concatenate([Vec(builder().load(pointer, align=1)) for pointer in self._pointers()])
-        return _widen_pairs(whole) if self.paired else widen(whole, self.dtype)
+        return _from_stored(whole, self.dtype, self.paired)
 
     def store(self, x: Vec) -> None:
         """Where a row comes twice, its first piece stays."""
         x = x.broadcast(len(self.rows) * self.width)
-        whole = _narrow_pairs(x, None) if self.paired else narrow(x, self.dtype)
+        whole = _to_stored(x, self.dtype, self.paired)
         for index, pointer in reversed(list(enumerate(self._pointers()))):
             piece = whole.shuffle(list(range(index * self.width, (index + 1) * self.width)))
             builder().store(piece.value, pointer, align=1)

@@ -76,7 +76,6 @@ class Vec:
     __truediv__ = _binary("fdiv", "")
     __rtruediv__ = _binary("fdiv", "", swap=True)
     __floordiv__ = _binary("", "udiv")
-    __mod__ = _binary("", "urem")
     __and__ = _binary("", "and_")
     __or__ = _binary("", "or_")
     __xor__ = _binary("", "xor")
