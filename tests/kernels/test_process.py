@@ -143,34 +143,3 @@ def test_the_cache_survives_races_and_damage(tmp_path):
 def test_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     assert first_call(tmp_path / "file" / "cache") == "compiled"
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs mprotect")
-def test_no_kernel_touches_the_page_after_its_tensor():
-    code = """
-        import ctypes, mmap, torch, fusestep
-
-        def fenced(tensor):
-            size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-            memory = mmap.mmap(-1, size + mmap.PAGESIZE)
-            view = torch.frombuffer(
-                memory, dtype=tensor.dtype, count=tensor.numel(), offset=size - tensor.nbytes
-            )
-            end = ctypes.c_void_p(view.data_ptr() + view.nbytes)
-            assert ctypes.CDLL(None).mprotect(end, mmap.PAGESIZE, 0) == 0
-            return view.view(tensor.shape).copy_(tensor)
-
-        for dtype in (torch.float32, torch.bfloat16):
-            for shape in [(3, 1), (3, 45), (11, 5), (11, 13), (2, 5, 19)]:
-                x = fenced(torch.randn(shape).to(dtype)).requires_grad_()
-                y = fenced(torch.full(shape[:1] + shape[2:], shape[1] - 1))
-                weights = fenced(torch.rand(shape[1])), fenced(torch.rand(y.shape))
-                loss = fusestep.cross_entropy(
-                    x, y, weights[0], sample_weight=weights[1], reduction="none",
-                    inplace_backward=True,
-                )
-                loss.backward(fenced(torch.rand(y.shape)))
-                x.grad = fenced(x.grad)
-                fusestep.Adam([x], max_grad_norm=1.0).step()
-    """
-    assert run_python(code).returncode == 0

@@ -17,6 +17,7 @@ from .vector import (
     I64,
     Operand,
     Vec,
+    bits_of,
     branch,
     builder,
     call,
@@ -113,6 +114,19 @@ def _pointer(address: Vec, to: ir.Type, lane: int = 0) -> ir.Value:
     return builder().inttoptr(address.lane(lane), to.as_pointer())
 
 
+def _opaque(vector: ir.Value) -> Vec:
+    """The same value, with its origin hidden from LLVM.
+
+    For AVX-512, LLVM 22 folds a masked load into the arithmetic that uses it, and may later split
+    it out again without the mask. That reads past the tensor.
+    """
+    slot = stack_buffer(vector.type.count * bits_of(vector.type.element) // 8)
+    builder().store(vector, _pointer(slot, vector.type), align=1)
+    barrier = ir.FunctionType(ir.VoidType(), [I64])
+    builder().asm(barrier, "", "r,~{memory}", [slot.lane()], side_effect=True)
+    return Vec(builder().load(_pointer(slot, vector.type), align=1))
+
+
 class Span(NamedTuple):
     """Where a vector lives: `lanes` elements from `address`, of which the first `present` exist."""
 
@@ -136,7 +150,7 @@ class Span(NamedTuple):
 
         def tail() -> Vec:
             name = f"llvm.masked.load.{mangled(vector)}.p0"
-            return Vec(call_llvm(name, vector, pointer, I32(1), self._mask(), vector(None)))
+            return _opaque(call_llvm(name, vector, pointer, I32(1), self._mask(), vector(None)))
 
         loaded = self._whole_or(lambda: Vec(builder().load(pointer, align=1)), tail)
         return _from_stored(loaded, self.dtype, self.paired)

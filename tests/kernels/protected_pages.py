@@ -1,0 +1,116 @@
+"""Runs every CPU kernel with each of its tensors against a page that may not be touched.
+
+A stray access ends the process, so test_bounds.py runs this in one of its own.
+"""
+
+import ctypes
+import itertools
+import mmap
+from unittest import mock
+
+import torch
+
+import fusestep
+from fusestep._kernels import cpu, reference
+from fusestep._kernels.contract import LossInputs, LossSpec
+from tests.helpers import working
+
+# A shape and the step between its classes, for each way of filling a vector.
+ROW_LAYOUTS = {
+    "along": [((64, 2000), 1), ((3, 1), 1), ((3, 33), 1)],
+    "bundled": [((11, 3), 1), ((11, 13), 1), ((9, 45), 1), ((9, 131), 1)],
+    "across": [((2, 5, 19), 1), ((1, 3, 33), 1)],
+    "gathered": [((11, 5), 2)],
+    "strided": [((3, 45), 2)],
+}
+
+
+class Fence:
+    def __init__(self, at_end):
+        self.at_end = at_end
+
+    def empty(self, shape, strides, dtype):
+        count = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        size, page = count * dtype.itemsize, mmap.PAGESIZE
+        usable = -(-size // page) * page
+        memory = mmap.mmap(-1, usable + 2 * page)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        for guard in (start, start + page + usable):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
+        offset = page + (usable - size) * self.at_end
+        flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+        return flat.as_strided(shape, strides)
+
+    def __call__(self, tensor, step=1):
+        strides = [stride * step for stride in tensor.stride()]
+        return self.empty(tensor.shape, strides, tensor.dtype).copy_(tensor)
+
+    def outputs(self):
+        return mock.patch.object(cpu.cross_entropy, "_allocate", self.empty)
+
+
+def assert_agree(found, expected):
+    for a, b in zip(found, expected, strict=True):
+        if b is not None:
+            torch.testing.assert_close(a, b)
+
+
+def run_loss(fence, dtype, shape, step, target_dtype, everything):
+    rows, real = shape[:1] + shape[2:], working(dtype)
+    target = fence(torch.full(rows, shape[1] - 1))
+    if target_dtype is not torch.int64:
+        target = fence(torch.randn(shape).softmax(1).to(target_dtype), step)
+    inputs, spec = LossInputs(fence(torch.randn(shape).to(dtype), step), target), LossSpec(1)
+    normalizer = upstream = fence(torch.rand((), dtype=real) + 1)
+    if everything:
+        weights = [fence(torch.rand(size, dtype=real)) for size in (shape[1], rows)]
+        inputs, spec = LossInputs(*inputs[:2], *weights), LossSpec(1, "none", target_shift=1e-4)
+        normalizer, upstream = None, fence(torch.rand(rows, dtype=real))
+
+    def run(backend):
+        out = backend.loss_forward(inputs, spec, normalizer, stats=everything, log_prob=everything)
+        grad = backend.loss_backward(inputs, spec, out.saved, upstream, out.divisor)
+        return out, [out.loss, out.entropy, out.argmax, out.log_prob, grad]
+
+    expected = run(reference)[1]
+    with fence.outputs():
+        out, found = run(cpu)
+        assert_agree(found, expected)
+        if everything and step == 1:
+            cpu.loss_backward(inputs._replace(logits=out.log_prob), spec, None, upstream, None)
+        grad = cpu.loss_backward(inputs, spec, out.saved, upstream, out.divisor, inplace=True)
+    assert_agree([grad], expected[-1:])
+
+
+def run_adam(fence, dtype, **options):
+    params = [fence(torch.randn(size).to(dtype)) for size in (1, 15, 33, 32_769)]
+    optimizer = fusestep.AdamW(params, max_grad_norm=1.0, amsgrad=True, **options)
+    for param in params:
+        param.grad = fence(torch.randn_like(param))
+    optimizer.step()
+    for state in optimizer.state.values():
+        state.update({key: fence(tensor) for key, tensor in state.items()})
+    optimizer.step()
+    assert all(state["step"] == 2 for state in optimizer.state.values())
+
+
+def run_adam_with_delta(fence, dtype):
+    weight = fence(torch.randn(33, dtype=working(dtype)))
+    grad, m, v = (fence(torch.rand(33).to(dtype)) for _ in range(3))
+    fusestep.ort.adam_optimizer(0.1, 1, weight, grad, m, v, write_delta=True)
+    assert (grad < 0).all()
+
+
+def main(dtype):
+    torch.manual_seed(0)
+    layouts = list(itertools.chain(*ROW_LAYOUTS.values()))
+    for fence in (Fence(at_end=True), Fence(at_end=False)):
+        for (shape, step), target_dtype in itertools.product(layouts, (torch.int64, dtype)):
+            for everything in (False, True):
+                run_loss(fence, dtype, shape, step, target_dtype, everything)
+        other = torch.bfloat16 if dtype is torch.float32 else torch.float32
+        run_loss(fence, dtype, (64, 2000), 1, other, False)
+        run_adam(fence, dtype)
+        run_adam_with_delta(fence, dtype)
+        if dtype is torch.bfloat16:
+            run_adam(fence, dtype, weight_update="stochastic", state_dtype=dtype)
