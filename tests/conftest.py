@@ -27,3 +27,25 @@ def backend(request):
                 yield request.param
         else:
             yield request.param
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The (back end, function) of each call that a back end gets."""
+    calls = []
+
+    def watch(backend, name):
+        module = importlib.import_module(f"fusestep._kernels.{backend}")
+        function = getattr(module, name)
+
+        def watched(*args, **kwargs):
+            calls.append((backend, name))
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(module, name, watched)
+
+    for backend in BACKENDS:
+        if backend != "gpu" or importlib.util.find_spec("triton"):
+            for name in ("loss_forward", "loss_backward", "adam", "sum_of_squares"):
+                watch(backend, name)
+    return calls

@@ -36,7 +36,7 @@ def test_bench_runs_every_kind_of_case(capsys, tmp_path):
     plot = ["--plot", str(tmp_path / "plot.png")] if importlib.util.find_spec("matplotlib") else []
     assert main([*TINY, *cases, *plot, "--json"]) == 0
     records = {record["case"]: record for record in json.loads(capsys.readouterr().out)["cases"]}
-    assert len(records) == 8
+    assert len(records) == 9
     ours = records["loss 2048x32000 bfloat16"]["contenders"]["fusestep"]
     assert ours["peak_bytes"] == pytest.approx(8 * 32000 * 2, rel=0.01)
     assert ours["gigabytes_per_second"] * ours["seconds"] == pytest.approx(

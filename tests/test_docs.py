@@ -29,7 +29,7 @@ def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
     "name",
     [
         "loss.cross_entropy",
-        "loss.linear",
+        "loss.linear_cross_entropy",
         "optim.adam",
         "ort.adam",
         "ort.cross_entropy",

@@ -1,9 +1,13 @@
-"""Recognises DTensors without importing torch.distributed.tensor, which is slow and optional."""
+"""DTensors, without importing torch.distributed.tensor, which is slow and optional."""
 
+import math
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from ._torch import shard_box
 
 
 def is_dtensor(value: Any) -> bool:
@@ -20,14 +24,39 @@ def local_part(tensor: Any) -> Tensor:
     """This rank's shard, outside autograd; an ordinary tensor is its own."""
     if not is_dtensor(tensor):
         return tensor
-    local = tensor._local_tensor
+    with torch.no_grad():
+        local = tensor.to_local()
     return local.wait() if hasattr(local, "wait") else local  # a collective may be in flight
 
 
-def shard_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape of this rank's shard of a DTensor, and its corner in the whole."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+def whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
-    return compute_local_shape_and_global_offset(
-        tensor.shape, tensor.device_mesh, tensor.placements
+
+def placed_like(model: Any, tensor: Any) -> Tensor:
+    """`tensor`, spread over the ranks as `model` is."""
+    if not is_dtensor(model):
+        return whole(tensor)
+    if not is_dtensor(tensor):
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    if tensor.placements == model.placements and tensor.device_mesh == model.device_mesh:
+        return tensor
+    return tensor.redistribute(model.device_mesh, model.placements)
+
+
+def first_element(tensor: Any) -> int:
+    """Where this rank's shard starts if the shards are laid end to end.
+
+    For shards of the first axis, as FSDP makes them, that is the index in the whole tensor.
+    """
+    if not is_dtensor(tensor):
+        return 0
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"a parameter has placements {tensor.placements}: expected no Partial")
+    shape, corner = shard_box(tensor)
+    return sum(
+        start * math.prod(shape[:axis]) * math.prod(tensor.shape[axis + 1 :])
+        for axis, start in enumerate(corner)
     )

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -126,12 +126,15 @@ def test_replicas_count_once_and_one_ranks_overflow_skips_all(on_two_ranks):
 
 def _unknowable_norms():
     own_mesh = [DeviceMesh("cpu", [rank]) for rank in range(2)][dist.get_rank()]
-    stage, flat = DTensor.from_local(torch.ones(2), own_mesh, [Shard(0)]), torch.ones(2)
-    flat._fsdp_flattened = True  # how the first FSDP marks a view of its shard
-    for param, message in [(stage, "spans 1 of 2 ranks"), (flat, "FullyShardedDataParallel")]:
-        param.grad = torch.ones_like(param)
-        with pytest.raises(RuntimeError, match=message):
-            fusestep.AdamW([param], max_grad_norm=1.0).step()
+    stage = DTensor.from_local(torch.ones(2), own_mesh, [Shard(0)])
+    stage.grad = torch.ones_like(stage)
+    with pytest.raises(RuntimeError, match="spans 1 of 2 ranks"):
+        fusestep.AdamW([stage], max_grad_norm=1.0).step()
+    for original in (False, True):
+        cpu = torch.device("cpu")
+        model = FullyShardedDataParallel(network(), device_id=cpu, use_orig_params=original)
+        with pytest.raises(RuntimeError, match="FullyShardedDataParallel"):
+            train(model, optimizer_for(model), range(1))
 
 
 def test_a_norm_that_cannot_be_known_is_refused(on_two_ranks):
@@ -170,3 +173,28 @@ def _checkpoint(folder, dtype, options):
 @pytest.mark.parametrize(("dtype", "options"), MODES, ids=["float32", "master", "stochastic"])
 def test_distributed_checkpoints_resume_on_one_rank_or_two(on_two_ranks, tmp_path, dtype, options):
     on_two_ranks(_checkpoint, tmp_path, dtype, options)
+
+
+def _checkpoint_of_torchs(folder):
+    """The recipe in docs/distributed.md."""
+    models = [fully_shard(network(), mesh=mesh()) for _ in range(2)]
+    theirs = torch.optim.AdamW(models[0].parameters(), 0.02, eps=0.01)
+    theirs.grad_norm = None
+    train(models[0], theirs, range(2))
+    saved = dict(zip(("model", "optimizer"), get_state_dict(models[0], theirs), strict=True))
+    dcp.save(saved, checkpoint_id=folder)
+
+    model, optimizer = models[1], fusestep.AdamW(models[1].parameters(), seed=5)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["seed"]) == (0.02, 5)
+    torch.testing.assert_close(
+        train(model, optimizer, range(2, 4)), train(models[0], theirs, range(2, 4))
+    )
+
+
+def test_a_distributed_checkpoint_of_torchs_adamw_resumes(on_two_ranks, tmp_path):
+    on_two_ranks(_checkpoint_of_torchs, tmp_path)

@@ -16,10 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusestep
-from fusestep._kernels import gpu, use_backend
-from fusestep._kernels.adam_plan import AdamPlan
-from fusestep._kernels.contract import AdamSlot, AdamSpec, LossInputs, LossSpec
-from fusestep._kernels.tensor_list import Located
+from fusestep._kernels import gpu, updates, use_backend
+from fusestep._kernels.contract import AdamSpec, LossInputs, LossSpec
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -45,17 +43,16 @@ def step(dtype, **options):
     if "max_grad_norm" in options:
         gpu.sum_of_squares([param.grad])
     with mock.patch(
-        "fusestep.optim.adam.global_sum_of_squares", lambda *_: torch.ones(()).double()
+        "fusestep.optim.base.global_sum_of_squares", lambda *_: torch.ones(()).double()
     ):
         optimizer.step()
 
 
 def step_with_float16_moments():
-    weight, (m, v, mirror, grad) = torch.zeros(64), torch.zeros(4, 64, dtype=F16)
-    slot = AdamSlot(weight, m, v, mirror=mirror)
-    plan = AdamPlan([slot], [grad], [{name: name for name in (*slot._fields, "grad")}])
+    roles = ("exp_avg", "exp_avg_sq", "rounded", "grad")
+    tensors = dict(zip(roles, torch.zeros(4, 64, dtype=F16), strict=True), weight=torch.zeros(64))
     spec = AdamSpec(0.1, 0.9, 0.99, 1e-8, step=1, decay_after=True, write_delta=True)
-    plan.run(Located.of([grad]), spec)
+    updates.run_adam(updates.describe(tensors, {role: role for role in tensors}), spec)
 
 
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4, "return_stats": True}

@@ -6,9 +6,9 @@ A stray access ends the process, so test_bounds.py runs this in one of its own.
 import ctypes
 import itertools
 import mmap
-from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
 from fusestep._kernels import cpu, reference
@@ -25,8 +25,11 @@ ROW_LAYOUTS = {
 }
 
 
-class Fence:
+class Fence(TorchDispatchMode):
+    """Copies a tensor to such a place. As a mode, it puts every new empty tensor in one."""
+
     def __init__(self, at_end):
+        super().__init__()
         self.at_end = at_end
 
     def empty(self, shape, strides, dtype):
@@ -45,8 +48,11 @@ class Fence:
         strides = [stride * step for stride in tensor.stride()]
         return self.empty(tensor.shape, strides, tensor.dtype).copy_(tensor)
 
-    def outputs(self):
-        return mock.patch.object(cpu.cross_entropy, "_allocate", self.empty)
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if "empty" in function.name():
+            return self.empty(result.shape, result.stride(), result.dtype)
+        return result
 
 
 def assert_agree(found, expected):
@@ -64,7 +70,7 @@ def run_loss(fence, dtype, shape, step, target_dtype, everything):
     normalizer = upstream = fence(torch.rand((), dtype=real) + 1)
     if everything:
         weights = [fence(torch.rand(size, dtype=real)) for size in (shape[1], rows)]
-        inputs, spec = LossInputs(*inputs[:2], *weights), LossSpec(1, "none", target_shift=1e-4)
+        inputs, spec = LossInputs(*inputs[:2], *weights), LossSpec(1, "none", smoothing=0.1)
         normalizer, upstream = None, fence(torch.rand(rows, dtype=real))
 
     def run(backend):
@@ -73,7 +79,7 @@ def run_loss(fence, dtype, shape, step, target_dtype, everything):
         return out, [out.loss, out.entropy, out.argmax, out.log_prob, grad]
 
     expected = run(reference)[1]
-    with fence.outputs():
+    with fence:
         out, found = run(cpu)
         assert_agree(found, expected)
         if everything and step == 1:

@@ -9,7 +9,8 @@ from torch.autograd import forward_ad
 
 from fusestep import cross_entropy, linear_cross_entropy
 from fusestep._kernels.contract import LossSpec
-from fusestep.loss import ops
+from fusestep.loss.cross_entropy_rows import CrossEntropy
+from fusestep.loss.schema import flatten
 from tests.helpers import loss_and_grad, torch_loss
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
@@ -49,7 +50,8 @@ def test_an_upstream_gradient_whose_values_are_not_in_memory(backend, lazy, kind
     elif kind == "linear":
         loss = linear_cross_entropy(x, torch.eye(11), y, reduction=reduction)
     else:
-        loss = ops.forward_op(x, y, None, None, None, False, *LossSpec(1, reduction, -100))[0]
+        options = flatten(CrossEntropy(LossSpec(1, reduction, -100)))
+        loss = torch.ops.fusestep.cross_entropy(x, y, None, None, None, *options)[0]
     upstream = lazy(torch.randn_like(loss))
     expected = torch.autograd.grad(F.cross_entropy(x, y, reduction=reduction), x, upstream.clone())
     torch.testing.assert_close(torch.autograd.grad(loss, x, upstream), expected)
@@ -139,6 +141,16 @@ def test_create_graph_keeps_confident_rows_accurate():
     )
 
 
+def test_create_graph_with_a_softcap_and_an_ignored_row_of_nan():
+    x, y = problem()
+    results = []
+    for filler in (0, torch.nan):
+        x.data[y == -100] = filler
+        (grad,) = torch.autograd.grad(cross_entropy(x, y, **OPTIONS), x, create_graph=True)
+        results.append((grad, *torch.autograd.grad(grad.square().sum(), x)))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
 def test_torch_func():
     x, y = problem()
     y = y.clamp(min=0)
@@ -226,12 +238,12 @@ def test_a_learned_target_compiles():
 def test_opcheck(reduction, dense):
     x = torch.randn(3, 2, 5).transpose(1, 2).requires_grad_()
     target = torch.rand(3, 5, 2) if dense else torch.tensor([[0, 4], [-100, 1], [2, 2]])
-    inputs, spec = (x, target, torch.rand(5), None), LossSpec(1, reduction, -100)
-    torch.library.opcheck(ops.forward_op, (*inputs, None, dense, *spec))
-    with torch.no_grad():
-        loss, saved, divisor, *_ = ops.forward_op(*inputs, None, False, *spec)
-    arguments = (x.detach(), *inputs[1:], saved, torch.randn_like(loss), divisor, *spec)
-    torch.library.opcheck(ops.backward_op, arguments)
+    options = flatten(CrossEntropy(LossSpec(1, reduction, -100), stats=dense))
+    others, ops = (target, torch.rand(5), None, None, *options), torch.ops.fusestep
+    torch.library.opcheck(ops.cross_entropy, (x, *others))
+    loss, *results = ops.cross_entropy(x.detach(), *others)
+    arguments = (results[3 * dense :], [torch.randn_like(loss)], [True], x.detach(), *others)
+    torch.library.opcheck(ops.cross_entropy_backward, arguments)
 
 
 @pytest.mark.parametrize("mode", [lambda: torch.device("meta"), torch._subclasses.FakeTensorMode])

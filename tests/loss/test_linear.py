@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pytest
 import torch
@@ -7,10 +8,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fusestep import LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
 from fusestep._kernels.contract import LossSpec
-from fusestep.loss import linear, linear_chunks
-from fusestep.loss.linear_function import chunks_op
+from fusestep.loss.cross_entropy_rows import CrossEntropy
+from fusestep.loss.linear import driver, head
+from fusestep.loss.linear.driver import Chunked
+from fusestep.loss.schema import flatten
 from tests.helpers import DTYPES, assert_ulps, torch_loss, working
 
+linear = sys.modules[linear_cross_entropy.__module__]
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
 
 
@@ -87,13 +91,13 @@ def test_nothing_to_learn(rows):
 @pytest.fixture
 def products(monkeypatch):
     """The multiply-adds of each GEMM."""
-    sizes, multiply = [], linear_chunks._multiply
+    sizes, multiply = [], head.multiply
 
     def counted(out, a, b, add):
         sizes.append(out.numel() * len(b))
         multiply(out, a, b, add=add)
 
-    monkeypatch.setattr(linear_chunks, "_multiply", counted)
+    monkeypatch.setattr(head, "multiply", counted)
     return sizes
 
 
@@ -187,11 +191,43 @@ def test_scratch_stays_within_its_budget(dtype):
 
 
 def test_autocast(backend):
+    """The operands are exact in bfloat16, and small enough for their logits to be."""
     operands, y = problem()
+    for operand in operands:
+        operand.data.mul_(2).round_().clamp_(-3, 3).div_(2)
     with torch.autocast(y.device.type, torch.bfloat16):
         loss = ours(*operands, y)
     assert loss.dtype == torch.float32
-    torch.testing.assert_close(loss.double(), unfused(*operands, y), rtol=1e-2, atol=0)
+    assert_ulps(loss, unfused(*operands, y), 4)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("why_all_rows", [None, "stats", "labels on the device"])
+def test_ignored_rows_may_hold_nan(gemms, monkeypatch, why_all_rows, create_graph, reduction):
+    if why_all_rows == "labels on the device":  # where rows are never picked out
+        monkeypatch.setattr(
+            driver, "_rows_to_compute", lambda live, *_, **__: (None, live.flatten())
+        )
+    (x, w, b), y = problem(dtype=torch.float16)
+    weights, results = torch.rand(y.shape), []
+    for filler in (0, torch.nan):
+        x.data[y == -100], weights[y == -100] = filler, filler
+        options = {"reduction": reduction, "sample_weight": weights, **OPTIONS}
+        loss = ours(x, w, b, y, return_stats=why_all_rows == "stats", **options)
+        loss = loss[0] if why_all_rows == "stats" else loss
+        results.append(
+            (loss, torch.autograd.grad(loss.sum(), (x, w, b), create_graph=create_graph))
+        )
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_bad_label_is_named_by_its_index():
+    operands, y = problem()
+    y[2, 1] = 41
+    for function in (ours, lambda *a: cross_entropy(F.linear(*a[:3]), a[3], dim=-1)):
+        with pytest.raises(IndexError, match=r"label 41 at position \[2, 1\]"):
+            function(*operands, y)
 
 
 @pytest.mark.parametrize(("reduction", "compiler"), [("mean", "inductor"), ("none", "aot_eager")])
@@ -203,13 +239,15 @@ def test_compiles_as_one_graph(reduction, compiler):
         check(*problem((2, 5)), compiled, reduction="mean")
 
 
-def test_opcheck():
-    (x, w, b), y = problem((5,))
-    head = (w.detach(), b.detach(), torch.float32, None, "")
-    inputs = (x.detach(), y, None, None)
-    torch.library.opcheck(
-        chunks_op, (*head, *inputs, None, [True] * 3, True, *LossSpec(1, "sum", -100))
-    )
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_opcheck(reduction):
+    operands, y = problem()
+    rows, early = CrossEntropy(LossSpec(2, reduction, -100), stats=True), [reduction != "none"] * 3
+    others = (y, None, None, None, *flatten(Chunked(rows, torch.float32, None, early)))
+    torch.library.opcheck(torch.ops.fusestep.linear_cross_entropy, (*operands, *others))
+    upstream = torch.randn(y.shape if reduction == "none" else ())
+    arguments = ([], [upstream], [True, False, True], *(t.detach() for t in operands), *others)
+    torch.library.opcheck(torch.ops.fusestep.linear_cross_entropy_backward, arguments)
 
 
 @pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyLoss"), reason="new in torch 2.13")

@@ -169,7 +169,7 @@ def test_confident_rows_keep_their_relative_accuracy(dtype, dense, rows):
 def test_bfloat16_probability_is_not_rounded_before_subtracting():
     x = torch.tensor([[math.log(999), 0.0]], dtype=torch.bfloat16)
     grad = loss_and_grad(cross_entropy, x, torch.tensor([0]))[1]
-    assert grad[0, 0].item() == pytest.approx(-0.001, rel=0.01)
+    assert_ulps(grad[0, 0], -torch.sigmoid(-x[0, 0].double()), 0.51)
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.01, 3.0, 12.0])

@@ -89,6 +89,19 @@ def test_a_bfloat16_torch_checkpoint_gains_masters_and_keeps_live_options():
     assert_same(state["master"], params_of(theirs)[0].detach().float())
 
 
+def test_the_end_of_a_linear_schedule_loads_and_steps_as_in_torch():
+    results = []
+    for kind in (fusestep.AdamW, torch.optim.AdamW):
+        optimizer = build(kind=kind)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, anneal_strategy="linear")
+        for step in range(10):
+            train(optimizer, [step])
+            schedule.step()
+        assert optimizer.param_groups[0]["lr"] < 0
+        results.append(contents(train(transfer(optimizer, build(kind=kind)), [10])))
+    torch.testing.assert_close(*results)
+
+
 def test_a_loaded_checkpoint_is_not_shared_and_hooks_run():
     source, destination, events = train(build(), range(2)), build(), []
     destination.register_load_state_dict_pre_hook(lambda *_: events.append("before"))

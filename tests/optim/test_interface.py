@@ -5,6 +5,8 @@ import weakref
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fusestep
 
@@ -210,16 +212,97 @@ def test_a_refused_step_changes_nothing(damage, message):
     assert new not in optimizer.state
 
 
+def test_tensors_without_data_never_reach_a_kernel(kernel_calls):
+    with torch.device("meta"), pytest.raises(ValueError, match="meta device"):
+        fusestep.Adam([with_grad(4)]).step()
+    with torch._subclasses.FakeTensorMode():
+        fusestep.Adam([with_grad(4)]).step()
+    assert kernel_calls == [("reference", "adam")]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_wrapper_subclass_is_updated_as_its_contents_would_be(dtype):
+    values, grads = torch.randn(2, 2, 4, 3).to(dtype)
+    results = []
+    for wrap in (lambda t: TwoTensor(t.clone(), t.clone()), torch.clone):
+        params = [torch.nn.Parameter(wrap(values[0])), torch.nn.Parameter(values[1].clone())]
+        optimizer = fusestep.AdamW(params, 0.1, eps=0.1, max_grad_norm=1.0)
+        for _ in range(3):
+            params[0].grad, params[1].grad = wrap(grads[0]), grads[1]
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        results.append([getattr(t, "a", t).detach() for t in (*params, optimizer.grad_norm)])
+    torch.testing.assert_close(*results)
+    assert not torch.equal(results[0][0], values[0])
+
+
 @pytest.mark.parametrize(
-    ("mode", "message"),
+    ("option", "message"),
     [
-        (lambda: torch.device("meta"), "meta device"),
-        (torch._subclasses.FakeTensorMode, "FakeTensor"),
+        ({"max_grad_norm": 0}, "max_grad_norm is 0"),
+        ({"max_grad_norm": -1}, "max_grad_norm is -1"),
+        ({"betas": (0.9, 1)}, r"betas\[1\] is 1"),
+        ({"lr": torch.ones(2)}, r"lr has shape \[2\]"),
+        ({"lr": float("nan")}, "lr is nan"),
+        ({"eps": -1e-8}, "eps is -1e-08"),
+        ({"weight_decay": None}, "weight_decay is None"),
+        ({"seed": 0.5}, "seed is 0.5"),
+        ({"weight_update": "kahan"}, "weight_update is 'kahan'"),
     ],
 )
-def test_tensors_without_data_never_reach_a_kernel(mode, message):
-    with mode(), pytest.raises((ValueError, TypeError), match=message):
-        fusestep.Adam([with_grad(4)]).step()
+def test_an_option_set_between_steps_is_refused_before_any_write(option, message):
+    params = [with_grad(4), with_grad(4)]
+    optimizer = fusestep.AdamW([{"params": [p]} for p in params])
+    optimizer.step()
+    before = copy.deepcopy((params, list(optimizer.state.values())))
+    for group in optimizer.param_groups[0 if "max_grad_norm" in option else 1 :]:
+        group.update(option)
+    with pytest.raises((ValueError, TypeError), match=message):
+        optimizer.step()
+    torch.testing.assert_close((params, list(optimizer.state.values())), before, atol=0, rtol=0)
+
+
+def offload(optimizer):
+    for state in optimizer.state.values():
+        state.update({key: tensor.clone() for key, tensor in state.items()})
+
+
+def offload_data(optimizer):
+    for state in optimizer.state.values():
+        for tensor in state.values():
+            tensor.data = tensor.clone()
+
+
+@pytest.mark.parametrize("drop", [lambda optimizer: optimizer.state.clear(), offload, offload_data])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64], ids=str)
+def test_dropped_state_is_freed_at_once(drop, dtype):
+    param = with_grad(4, dtype=dtype)
+    optimizer = fusestep.Adam([param])
+    optimizer.step()
+    optimizer.step()
+    storages = [StorageWeakRef(t.untyped_storage()) for t in optimizer.state[param].values()]
+    drop(optimizer)
+    assert all(storage.expired() for storage in storages)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_listed_twice():
+    first, tied = with_grad(4), with_grad(4)
+    with pytest.raises(ValueError, match=r"parameter \d is listed twice"):
+        fusestep.Adam([first, tied, tied]).step()
+
+
+def test_parameters_that_share_memory_are_refused_though_each_has_stepped_alone():
+    memory = torch.ones(6)
+    params = [memory[:4], memory[2:]]
+    optimizer = fusestep.Adam(params)
+    for param in params:
+        optimizer.zero_grad()
+        param.grad = torch.ones(4)
+        optimizer.step()
+    params[0].grad = torch.ones(4)
+    with pytest.raises(ValueError, match="parameter 0 and parameter 1 overlap"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,11 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
+from fusestep._kernels import use_backend
+from fusestep._kernels.reference import sums
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,30 @@ def test_scaled_steps_equal_plain_ones_and_overflows_change_nothing(
             torch.testing.assert_close(ours.grad_norm, norm.float())
         theirs.step()
         torch.testing.assert_close(ours.state[param].get("master", param), wide.float())
+
+
+class NoFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if getattr(result, "dtype", None) is torch.float64:
+            raise TypeError("this device has no float64")
+        return result
+
+
+def test_clipping_and_unscaling_on_a_device_without_float64(monkeypatch):
+    """The CPU plays such a device, as MPS is one: it must find that out by asking."""
+    param = torch.randn(50, requires_grad=True)
+    wide, slope = param.detach().double(), torch.randn(50)
+    ours = fusestep.AdamW([param], 0.1, eps=0.1, fused=True, max_grad_norm=0.5)
+    param.grad, ours.grad_scale, ours.found_inf = slope * 8, torch.tensor(8.0), torch.tensor(0.0)
+    monkeypatch.setattr(sums, "_HAVE_FLOAT64", ())
+    monkeypatch.setattr(sums, "_probed_widest_dtype", sums._probed_widest_dtype.__wrapped__)
+    with use_backend("reference"), NoFloat64():
+        ours.step()
+    wide.grad = slope.double()
+    norm = torch.nn.utils.clip_grad_norm_([wide], 0.5)
+    torch.optim.AdamW([wide], 0.1, eps=0.1).step()
+    torch.testing.assert_close((param, ours.grad_norm), (wide.float(), norm.float()))
 
 
 def test_accelerate_sees_a_skip_and_holds_the_schedule():

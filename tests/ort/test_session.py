@@ -158,3 +158,29 @@ def test_the_digits_example_learns():
     assert 0 < result.skipped < result.steps / 4
     assert state["w1_step"] == 1 + result.steps - result.skipped
     np.testing.assert_array_equal(state["w1_half"], state["w1"].astype(np.float16))
+
+
+@pytest.mark.parametrize(
+    ("op", "others", "expected"),
+    [
+        ("Transpose", [], np.transpose),
+        ("Flatten", [], np.copy),
+        ("Unsqueeze", ["zero"], lambda w: w[None]),
+        ("Slice", ["zero", "one"], lambda w: w[:1]),
+        ("Dropout", [], np.copy),
+        ("Sum", [], np.copy),
+    ],
+)
+def test_a_value_taken_from_a_weight_does_not_follow_its_update(op, others, expected):
+    weights = np.arange(6, dtype="f").reshape(2, 3)
+    state = {"step": np.array(1), "weights": weights, "zero": np.array([0]), "one": np.array([1])}
+    state |= {name: np.zeros_like(weights) for name in ("moment_1", "moment_2")}
+    feeds = {"eta": np.array(0.5, "f"), "gradients": np.ones_like(weights)}
+    nodes = [
+        make_node(op, ["weights", *others], ["taken"]),
+        node_of("AdamOptimizer", [*feeds, *STATE], NEW),
+        make_node("Neg", ["taken"], ["out"]),
+    ]
+    session = ort.Session(model_of(nodes, feeds, ["out"], state))
+    np.testing.assert_array_equal(session.run(None, feeds)[0], -expected(weights))
+    np.testing.assert_allclose(session.state["weights"], weights - 0.5, atol=1e-5)

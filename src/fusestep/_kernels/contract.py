@@ -4,7 +4,7 @@ With t the target (an index is a one-hot row), c the class weight and r the row 
 
     z = softcap * tanh(logit_scale * x / softcap)
     L = log_softmax(max(z - max(z), floor))          p = exp(L)
-    q = c * (target_scale * t + target_shift)        m = 1 if unit_mass else sum(q)
+    q = c * (target_scale * t + smoothing / classes) m = 1 if unit_mass else sum(q)
     row loss = r * (-sum(q * L) + z_loss * logsumexp(z)^2)
     dz = upstream / divisor * r * ((m + 2 * z_loss * logsumexp(z)) * p - q)
 
@@ -14,14 +14,12 @@ r * c[label] over the other rows (of r, for a dense target).
 Callers check shapes, dtypes and devices. Back ends check label values.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from .tensor_list import AdamBatch, Located
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -34,7 +32,8 @@ def working_dtype(stored: torch.dtype) -> torch.dtype:
 
 def row_shape(shape: Sequence[int], dim: int) -> tuple[int, ...]:
     """The shape of logits without their class axis."""
-    return (*shape[:dim], *shape[dim + 1 :])
+    sizes = tuple(shape)
+    return sizes[:dim] + sizes[dim + 1 :]
 
 
 class LossSpec(NamedTuple):
@@ -42,7 +41,7 @@ class LossSpec(NamedTuple):
     reduction: str = "mean"
     ignore_index: int | None = None
     target_scale: float = 1.0
-    target_shift: float = 0.0
+    smoothing: float = 0.0
     logit_scale: float = 1.0
     softcap: float | None = None
     z_loss: float = 0.0
@@ -51,6 +50,10 @@ class LossSpec(NamedTuple):
     # The logits may be a shard of the classes. Labels and class weights cover all of them.
     first_class: int = 0
     total_classes: int | None = None
+
+    def target_shift(self, classes: int) -> float:
+        """Each class's share of the smoothing, for logits that hold `classes` of them."""
+        return self.smoothing and self.smoothing / max(self.total_classes or classes, 1)
 
 
 class LossInputs(NamedTuple):
@@ -95,34 +98,61 @@ class AdamSpec(NamedTuple):
     bias_correction: bool = True  # without it A = B = 1
     raw_eps: bool = False
     decay_after: bool = False
-    step: int | None = None  # t for every tensor; None advances each slot's own count
+    step: int | None = None  # t for every tensor; None advances each one's own count
     seed: int | None = None  # if given, bfloat16 weights and moments are rounded at random
-    mirror_wins: bool = False  # w restarts from the mirror wherever it does not round to it
-    write_weight: bool = True  # and the mirror
+    follow_rounded: bool = False  # w restarts from its rounded copy wherever that has changed
+    write_weight: bool = True  # and its rounded copy
     write_delta: bool = False  # over the gradient
 
 
-class AdamSlot(NamedTuple):
-    """The state of one tensor, all of it updated in place."""
+class AdamTensors(NamedTuple):
+    """Of one update. All but the step have one shape, are dense, and place their elements alike."""
 
     weight: Tensor
+    grad: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
     max_exp_avg_sq: Tensor | None = None  # AMSGrad
-    mirror: Tensor | None = None  # the weight, rounded to 16 bits
+    rounded: Tensor | None = None  # the weight, rounded to 16 bits
     step: Tensor | None = None  # 0-D float32: the steps taken so far
+
+
+class AdamDtypes(NamedTuple):
+    weight: torch.dtype
+    grad: torch.dtype
+    exp_avg: torch.dtype
+    exp_avg_sq: torch.dtype
+    max_exp_avg_sq: torch.dtype | None = None
+    rounded: torch.dtype | None = None
+
+
+class AdamEntry(NamedTuple):
+    """`AdamTensors` as a row of int64: their addresses, or 0 for those that are absent."""
+
+    numel: int
+    weight: int = 0
+    grad: int = 0
+    exp_avg: int = 0
+    exp_avg_sq: int = 0
+    max_exp_avg_sq: int = 0
+    rounded: int = 0
+    step: int = 0
     # With the seed and t these key the rounding noise.
     stream: int = 0
     first_element: int = 0
 
 
-# Kept by a caller whose calls differ in nothing but their tensors' values and addresses. A back end
-# may note in it what it worked out for the first.
-Plans = dict[str, Any]
+class AdamBatch(NamedTuple):
+    """Updates with one device and one set of dtypes."""
+
+    device: torch.device
+    dtypes: AdamDtypes
+    table: np.ndarray  # an `AdamEntry` for each
+    tensors: Iterable[AdamTensors]  # made on demand, since kernels need only the table
 
 
 class Backend(Protocol):
-    """A back end is a package with these four functions."""
+    """A package with these four functions. Wide is float64, on a device that has it."""
 
     def loss_forward(
         self,
@@ -132,7 +162,6 @@ class Backend(Protocol):
         *,
         stats: bool = False,
         log_prob: bool = False,
-        plans: Plans | None = None,
     ) -> LossOutputs:
         """`normalizer` (0-D, working dtype) replaces the mean's divisor."""
 
@@ -145,7 +174,6 @@ class Backend(Protocol):
         divisor: Tensor | None,
         *,
         inplace: bool = False,
-        plans: Plans | None = None,
     ) -> Tensor:
         """The gradient of the logits. Without `saved`, `inputs.logits` holds L itself.
 
@@ -154,14 +182,9 @@ class Backend(Protocol):
         """
 
     def adam(
-        self,
-        batch: "AdamBatch",
-        grads: "Located",
-        spec: AdamSpec,
-        grad_factor: Tensor | None,
-        skip: Tensor | None,
+        self, batch: AdamBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Tensor | None
     ) -> None:
-        """Update a batch, unless `skip` (0-D bool) is set. `grad_factor` is 0-D float64."""
+        """Update a batch, unless `skip` (0-D bool) is set. `grad_factor` is 0-D, and wide."""
 
     def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        """0-D float64, over dense tensors of one dtype; not finite if any element is not."""
+        """0-D and wide, over dense tensors of one dtype; not finite if any element is not."""

@@ -1,7 +1,8 @@
 """Labels that are out of range."""
 
-import torch
 from torch import Tensor
+
+from .._torch import assert_async
 
 
 def bad_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
@@ -11,7 +12,7 @@ def bad_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor
 
 def assert_on_device(labels_are_good: Tensor) -> None:
     """Fails without making the host wait, as torch's own GPU losses do."""
-    torch._assert_async(labels_are_good, "target holds a label that is out of bounds")
+    assert_async(labels_are_good, "target holds a label that is out of bounds")
 
 
 def label_error(target: Tensor, classes: int, ignore_index: int | None) -> IndexError | None:

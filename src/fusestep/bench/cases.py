@@ -36,6 +36,9 @@ CPU_CASES: Cases = {
     "adamw 64M": partial(adamw, tensors=16, size=4_000_000),
     "adamw 1000x768": partial(adamw, tensors=1000, size=768),
     "adamw 1000x768 new gradients": partial(adamw, tensors=1000, size=768, new_grads=True),
+    "adamw 1000x768 changing gradients": partial(
+        adamw, tensors=1000, size=768, new_grads=True, absent_share=0.1
+    ),
     "adamw 4x768": partial(adamw, tensors=4, size=768),
     "adamw 64M bfloat16 stochastic": partial(adamw, tensors=16, size=4_000_000, **_STOCHASTIC),
     "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from .._extras import require_extra
+from .._torch import compiler_failure
 from ..check import describe_device
 from .cases import select
 from .report import Record, print_table, save_plot
@@ -79,7 +80,7 @@ def run_benchmarks(options: argparse.Namespace) -> int:
             except Mismatch as error:
                 print(f"fusestep: {name}: {error}", file=sys.stderr)
                 return 1
-            except torch._dynamo.exc.BackendCompilerFailed as error:
+            except compiler_failure() as error:
                 raise ValueError(
                     f"torch.compile failed; --no-compile leaves it out. {error}"
                 ) from None

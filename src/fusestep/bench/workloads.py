@@ -1,6 +1,7 @@
 """Each kind of case: its inputs, its contenders and the least work that it could take."""
 
 import importlib.util
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ort
+from .._torch import copy_each
 from ..loss import cross_entropy, linear_cross_entropy
 from ..optim import AdamW
 from .outside import add_outside_peer
@@ -163,12 +165,18 @@ def _stepping(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> Contend
     return Contender(run)
 
 
-def _with_new_gradients(contender: Contender, params: list[Any]) -> None:
-    """As in training, where `zero_grad` frees them and backward makes others."""
+def _with_new_gradients(contender: Contender, params: list[Any], absent_share: float) -> None:
+    """As in training, where `zero_grad` frees them and backward makes others.
+
+    With experts, a different share of the parameters gets none at each step.
+    """
+    values, draw = [param.grad for param in params], random.Random(0)
 
     def replace() -> None:
-        for param in params:
-            param.grad = param.grad.clone()
+        for param, value in zip(params, values, strict=True):
+            param.grad = value.clone()
+        for param in draw.sample(params, int(absent_share * len(params))):
+            param.grad = None
 
     contender.before = replace
 
@@ -181,10 +189,10 @@ def _masters_from_parts(params: list[Tensor], lr: float, max_grad_norm: float) -
     optimizer = torch.optim.AdamW(masters, lr, fused=True)
 
     def run() -> list[Tensor]:
-        torch._foreach_copy_(wide_grads, [p.grad for p in params])  # type: ignore[misc]
+        copy_each(wide_grads, [p.grad for p in params])
         torch.nn.utils.clip_grad_norm_(masters, max_grad_norm, foreach=True)
         optimizer.step()
-        torch._foreach_copy_(params, masters)
+        copy_each(params, masters)
         return [params[0], params[-1]]
 
     return Contender(run)
@@ -196,6 +204,7 @@ def adamw(
     size: int,
     dtype: torch.dtype = torch.float32,
     new_grads: bool = False,
+    absent_share: float = 0.0,
     **options: Any,
 ) -> Workload:
     """The weights start as small as a step, so that comparing them tests the step."""
@@ -214,7 +223,8 @@ def adamw(
         moved, held = 7 * dtype.itemsize, 4 * dtype.itemsize
     if new_grads:
         for contender, params in zip(contenders.values(), (ours, theirs), strict=True):
-            _with_new_gradients(contender, params)
-    workload = _memory_bound(contenders, moved * tensors * size, held * tensors * size)
+            _with_new_gradients(contender, params, absent_share)
+    updated = round(tensors * (1 - absent_share)) * size
+    workload = _memory_bound(contenders, moved * updated, held * tensors * size)
     workload.tolerance = 1e-5 if dtype is torch.float32 else 1e-2
     return workload

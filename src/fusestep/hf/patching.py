@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from .._kernels.memory import PLAIN_TYPES
+from .._kernels.tensors.memory import PLAIN_TYPES
+from .._torch import module_hooks, not_compiled, wrapped_module
 from ..loss import cross_entropy, linear_cross_entropy
 from .probe import Transform, probe
 
@@ -42,7 +43,7 @@ class _Patch:
     fuse_in_eval: bool = False
     warned: bool = False
 
-    @torch._disable_dynamo
+    @not_compiled
     def warn_once(self, message: str) -> None:
         if not self.warned:
             self.warned = True
@@ -54,10 +55,8 @@ def causal_lm(model: Any) -> Any:
     while not isinstance(model, PreTrainedModel):
         if hasattr(type(model), "get_base_model"):
             model = model.get_base_model()
-        elif isinstance(model, nn.Module) and (
-            inner := {"module", "_orig_mod"} & model._modules.keys()
-        ):
-            model = model._modules[inner.pop()]
+        elif isinstance(model, nn.Module) and (inner := wrapped_module(model)) is not None:
+            model = inner
         else:
             return None
     by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
@@ -157,8 +156,9 @@ def _obstacle(head: nn.Module, state: _Patch) -> str | None:
         return (
             f"the head ({type(head).__name__}) is wrapped or adapted, and no longer a plain Linear"
         )
-    hooks = [*head._forward_hooks.values(), *head._backward_hooks.values()]
-    for hook in (*hooks, *head._backward_pre_hooks.values()):
+    if (hooks := module_hooks(head)) is None:
+        return "this torch does not say whether the head has hooks"
+    for hook in hooks:
         if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
             return "the head has a hook that expects real logits"
     return None

@@ -94,9 +94,11 @@ def probe(model: Any, head: nn.Module) -> Findings:
 
     # With no parameters or buffers of its own, a model that applies one after the head fails here.
     shell = object.__new__(type(model))
-    modules = {name: stand_in if m is head else backbone for name, m in model._modules.items()}
-    own = {"_modules": modules, "_parameters": {}, "_buffers": {}, "_loss_function": record}
-    vars(shell).update({**vars(model), **own})
+    vars(shell).update(vars(model))
+    nn.Module.__init__(shell)
+    children = (pair for pair in model.named_modules(remove_duplicate=False) if "." not in pair[0])
+    modules = {name: stand_in if m is head else backbone for name, m in children if name}
+    vars(shell).update(modules, training=model.training, _loss_function=record)
     forward = type(model).forward
     extras = {"output_router_logits": False}  # that loss is added to ours, and needs no logits
     extras = {k: v for k, v in extras.items() if k in inspect.signature(forward).parameters}
@@ -110,7 +112,7 @@ def probe(model: Any, head: nn.Module) -> Findings:
     logits, passed_labels = seen[0]
     plain = (
         len(seen) == stand_in.calls == 1
-        and stand_in.logits._version == 0
+        and torch.equal(stand_in.logits, x)
         and torch.equal(passed_labels, labels)
         and bool(loss == marker)
     )

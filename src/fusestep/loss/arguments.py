@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._kernels.contract import FLOAT_DTYPES, LossInputs, LossSpec, row_shape, working_dtype
+from .._kernels.contract import FLOAT_DTYPES, LossSpec, row_shape, working_dtype
 
 REDUCTIONS = ("mean", "sum", "none")
 LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -43,7 +43,7 @@ class LossOptions(NamedTuple):
         if not 0 <= _number("z_loss", self.z_loss) < math.inf:
             raise ValueError(f"z_loss is {self.z_loss}: expected a finite number, at least 0")
 
-    def spec(self, dim: int, classes: int, dense: bool) -> LossSpec:
+    def spec(self, dim: int, dense: bool) -> LossSpec:
         self.check()
         if dense and self.ignore_index >= 0:
             raise ValueError(
@@ -56,7 +56,7 @@ class LossOptions(NamedTuple):
             self.reduction,
             None if dense else int(self.ignore_index),
             1.0 - smoothing,
-            smoothing / classes if smoothing and classes else 0.0,
+            smoothing,
             float(self.logit_scale),
             None if self.softcap is None else float(self.softcap),
             float(self.z_loss),
@@ -139,25 +139,28 @@ def checked_weight(
     return weight.to(working_dtype(like.dtype))
 
 
-def checked_problem(
-    inputs: LossInputs, options: LossOptions, dim: int | None
-) -> tuple[LossInputs, LossSpec]:
-    logits, target, weight, sample_weight = inputs
-    check_floating("input", logits)
-    shape, axis = logits.shape, class_axis(dim, logits.ndim)
-    target = checked_target(target, shape, axis, logits.device)
-    spec = options.spec(axis, shape[axis], target.is_floating_point())
-    weight = checked_weight("weight", weight, (shape[axis],), "class", logits)
-    rows = row_shape(shape, axis)
-    sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", logits)
-    return LossInputs(logits, target, weight, sample_weight), spec
+def checked_arguments(
+    logits: Tensor,
+    others: Sequence[Any],
+    options: LossOptions,
+    axis: int,
+    host_labels: bool = False,
+) -> tuple[LossSpec, tuple[Any, ...]]:
+    """`others` are the target, weight, sample weight and normalizer. The logits are not read."""
+    (target, weight, sample_weight, normalizer), shape = others, logits.shape
+    target = checked_target(target, shape, axis, None if host_labels else logits.device)
+    spec = options.spec(axis, target.is_floating_point())
+    if weight is not None:
+        weight = checked_weight("weight", weight, (shape[axis],), "class", logits)
+    if sample_weight is not None:
+        rows = row_shape(shape, axis)
+        sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", logits)
+    if normalizer is not None:
+        normalizer = _checked_normalizer(normalizer, options.reduction, logits)
+    return spec, (target, weight, sample_weight, normalizer)
 
 
-def checked_normalizer(
-    normalizer: float | Tensor | None, reduction: str, like: Tensor
-) -> Tensor | None:
-    if normalizer is None:
-        return None
+def _checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor) -> Tensor:
     if reduction != "mean":
         raise ValueError(
             f"normalizer replaces the mean's divisor, but reduction is {reduction!r}: "
@@ -166,6 +169,7 @@ def checked_normalizer(
     dtype = working_dtype(like.dtype)
     if not isinstance(normalizer, Tensor):
         return torch.full((), _number("normalizer", normalizer), dtype=dtype, device=like.device)
+    check_tensor("normalizer", normalizer)
     if normalizer.numel() != 1:
         raise ValueError(f"normalizer has shape {list(normalizer.shape)}: expected one element")
     normalizer = normalizer.to(dtype).reshape(())

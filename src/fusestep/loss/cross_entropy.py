@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from .._dtensor import any_dtensor
-from .._kernels.contract import LossInputs
-from .arguments import LossOptions, checked_normalizer, checked_problem
-from .dispatch import fused_loss, memo_for
-from .distributed import distributed_loss
-from .stats import stats_of
+from .arguments import LossOptions, check_floating, checked_arguments, class_axis
+from .cross_entropy_rows import CrossEntropy, fused_cross_entropy
+from .sharded.dtensors import sharded_cross_entropy
+from .stats import with_stats
 
 
 def cross_entropy(
@@ -66,25 +65,13 @@ def cross_entropy(
         >>> cross_entropy(logits, torch.tensor([2, -100]))
         tensor(0.4076)
     """
-    inputs = LossInputs(input, target, weight, sample_weight)
-    options = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    memo = None
-    if type(ignore_index) is int and (dim is None or type(dim) is int):  # a tensor could change
-        weights = weight is None, sample_weight is None
-        memo = memo_for(input, *weights, *options, dim, return_stats, inplace_backward)
-    known = memo and memo.loss
-    if known and normalizer is None and known.watch.admits(inputs):
-        outputs = known(inputs, None)
-    else:
-        inputs, spec = checked_problem(inputs, LossOptions(*options), dim)
-        normalizer = checked_normalizer(normalizer, reduction, input)
-        if any_dtensor(*inputs, normalizer):
-            loss, stats = distributed_loss(inputs, spec, normalizer, return_stats, inplace_backward)
-            return (loss, stats) if return_stats else loss
-        outputs = fused_loss(
-            inputs, spec, normalizer, stats=return_stats, inplace=inplace_backward, memo=memo
-        )
-    return (outputs.loss, stats_of(outputs)) if return_stats else outputs.loss
+    check_floating("input", input)
+    options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    others = (target, weight, sample_weight, normalizer)
+    spec, checked = checked_arguments(input, others, options, class_axis(dim, input.ndim))
+    run = sharded_cross_entropy if any_dtensor(input, *checked) else fused_cross_entropy
+    loss = CrossEntropy(spec, bool(return_stats))
+    return with_stats(run(loss, (input, *checked), inplace_backward))
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

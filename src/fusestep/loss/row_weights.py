@@ -22,7 +22,7 @@ def label_weights(labels: Tensor, class_weight: Tensor | None, spec: LossSpec) -
 
 
 def mean_divisor(inputs: LossInputs, spec: LossSpec) -> Tensor:
-    """Of `inputs.logits`, only the rows are counted: it may be the hidden state."""
+    """The logits' values are not read."""
     like, target, class_weight, row_weight = inputs
     rows = row_shape(like.shape, spec.dim)
     shares = like.new_ones(rows, dtype=torch.float32) if row_weight is None else row_weight

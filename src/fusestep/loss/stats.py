@@ -1,10 +1,9 @@
 """What `return_stats=True` returns."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
-
-from .._kernels.contract import LossOutputs
 
 
 class LossStats(NamedTuple):
@@ -15,7 +14,6 @@ class LossStats(NamedTuple):
     argmax: Tensor
 
 
-def stats_of(outputs: LossOutputs) -> LossStats:
-    assert outputs.entropy is not None and outputs.argmax is not None
-    logsumexp = (outputs.saved[0] + outputs.saved[1].log1p()).view(outputs.entropy.shape)
-    return LossStats(logsumexp.detach(), outputs.entropy.detach(), outputs.argmax)
+def with_stats(outputs: Sequence[Tensor]) -> Any:
+    """What a cross-entropy returns."""
+    return (outputs[0], LossStats(*outputs[1:])) if len(outputs) > 1 else outputs[0]

@@ -1,26 +1,24 @@
 """`Adam` and `AdamW`."""
 
 import math
-import sys
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._dtensor import local_part
-from .._kernels.memory import require_memory
-from .callers import enclosing_zero_optimizer, is_grad_scaler_step
-from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
-from .clipping import Verdict, global_sum_of_squares, judge
-from .options import Group, adam_spec, check_options, shared_max_grad_norm
-from .state import check_parameter
-from .update import GroupUpdate, StateWatch, kernel_grad
+from .._kernels.contract import AdamSpec
+from .._kernels.updates import Updates, run_adam
+from .base import FusedOptimizer
+from .clipping import StepDecision
+from .formats import AdamFormat
+from .options import Group, require_number
+
+# A schedule that runs past its end leaves a rate a little below 0, and torch steps with it.
+LOWEST_SCHEDULED = math.nextafter(-1, 0)
 
 
-class Adam(torch.optim.Optimizer):
+class Adam(FusedOptimizer):
     """`torch.optim.Adam` in one pass over memory, with mixed precision and clipping built in.
 
         m = beta1 * m + (1 - beta1) * g          v = beta2 * v + (1 - beta2) * g^2
@@ -88,142 +86,52 @@ class Adam(torch.optim.Optimizer):
             "weight_update": weight_update,
             "state_dtype": state_dtype,
             "seed": seed,
-            VERSION_KEY: FORMAT_VERSION,
         }
-        check_options(defaults)
         super().__init__(params, defaults)
-        shared_max_grad_norm(self.param_groups)
-        zero = enclosing_zero_optimizer()
-        self._zero = None if zero is None else weakref.ref(zero)
-        self._unscales = bool(fused) or any(p.dtype is torch.float16 for p in self._all_params())
-        self._updates: dict[int, GroupUpdate] = {}
-        self._state_watch = StateWatch(self.state)
-        self._last = Verdict()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_unscales": self._unscales, "_last": self._last}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.__dict__.setdefault("_zero", None)
-        self._updates, self._state_watch = {}, StateWatch(self.state)
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        return self._last.grad_norm
-
-    @property
-    def step_skipped(self) -> Tensor:
-        return torch.tensor(False) if self._last.skip is None else self._last.skip
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Whether GradScaler should leave unscaling and skipping to `step`.
-
-        Not by default: it hides skips from Accelerate, and stops Lightning from clipping.
-        """
-        if not self._unscales and is_grad_scaler_step(sys._getframe(1)):
-            # Stands only if the scaler finds an overflow, and so never calls `step`.
-            clips = shared_max_grad_norm(self.param_groups) is not None
-            self._last = Verdict(
-                None, torch.tensor(True), torch.tensor(math.inf) if clips else None
+    def _check_group(self, group: Group, *, new: bool = False) -> None:
+        scheduled = 0 if new else LOWEST_SCHEDULED
+        for name, lowest in (("lr", scheduled), ("weight_decay", scheduled), ("eps", 0)):
+            require_number(name, group[name], lowest, math.inf, "a finite number, at least 0")
+        if len(group["betas"]) != 2:
+            raise ValueError(f"betas is {group['betas']!r}: expected two numbers")
+        for name, beta in zip(("betas[0]", "betas[1]"), group["betas"], strict=True):
+            require_number(name, beta, 0, 1, "a number in [0, 1)")
+        if group["weight_update"] not in ("master", "stochastic"):
+            raise ValueError(
+                f"weight_update is {group['weight_update']!r}: expected 'master' or 'stochastic'"
             )
-        return self._unscales
+        if group["state_dtype"] not in (None, torch.float32, torch.bfloat16):
+            raise ValueError(
+                f"state_dtype is {group['state_dtype']!r}: expected None, torch.float32 or "
+                "torch.bfloat16 (float16 is too narrow for squared gradients)"
+            )
+        if not isinstance(group["seed"], int) or not 0 <= group["seed"] < 2**64:
+            raise ValueError(f"seed is {group['seed']!r}: expected an integer in [0, 2**64)")
+        if group["differentiable"]:
+            raise ValueError(
+                "differentiable=True is not supported: the fused step has no derivative"
+            )
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            group = self.param_groups[-1]
-            check_options(group)
-            for index, param in enumerate(group["params"]):
-                if param.requires_grad:
-                    name = f"parameter {index} of group {len(self.param_groups) - 1}"
-                    check_parameter(name, param, group)
-        except Exception:
-            self.param_groups.pop()
-            raise
+    def _format(self, group: Group) -> AdamFormat:
+        return AdamFormat(group["amsgrad"], group["weight_update"], group["state_dtype"])
 
-    @torch._disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient. Returns what `closure` returns, if given."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        try:
-            with torch.no_grad():
-                self._step()
-        finally:
-            for update in self._updates.values():
-                update.release_grads()
-        return loss
-
-    def _step(self) -> None:
-        if not self._state_watch.holds_for(self.state):
-            self._updates, self._state_watch = {}, StateWatch(self.state)
-        # Every group is checked before any is written.
-        specs = [adam_spec(group) for group in self.param_groups]
-        updates = [self._checked_update(i, group) for i, group in enumerate(self.param_groups)]
-        self._updates = dict(enumerate(updates))  # without those of groups that have gone
-        self._last = verdict = self._judge(updates)
-        if verdict.skip is not None and verdict.skip.is_cpu and verdict.skip.item():
-            return
-        if not all(update.stored for update in updates):
-            for update in updates:
-                update.store(self.state)
-            self._state_watch = StateWatch(self.state)
-        for update, spec in zip(updates, specs, strict=True):
-            update.run(spec, verdict.grad_factor, verdict.skip)
-
-    def _all_params(self) -> list[Tensor]:
-        """Under ZeRO, that includes the parameters that other ranks update."""
-        owner = self._zero and self._zero()
-        return [p for group in (owner or self).param_groups for p in group["params"]]
-
-    def _checked_update(self, index: int, group: Group) -> GroupUpdate:
-        update = self._updates.get(index)
-        if update is None or not update.renew(group):
-            self._updates.pop(index, None)
-            check_options(group)
-            positions = {id(p): position for position, p in enumerate(self._all_params())}
-            update = self._updates[index] = GroupUpdate(group, self.state, positions)
-        return update
-
-    def _judge(self, updates: list[GroupUpdate]) -> Verdict:
-        max_grad_norm = shared_max_grad_norm(self.param_groups)
-        squares, norm_dtype = None, torch.float32
-        if max_grad_norm is not None:
-            if self._zero is None:
-                params = [p for update in updates for p in update.params]
-                grads = [grad for update in updates for grad in update.grads.tensors]
-            else:  # ZeRO runs under DDP, so this rank holds every gradient
-                params = [p for p in self._all_params() if p.grad is not None]
-                grads = [kernel_grad("a parameter", p) for p in params]
-                for grad in grads:
-                    require_memory("a gradient", grad)
-            squares = global_sum_of_squares(params, grads) if params else torch.zeros(())
-            if any(grad.dtype is torch.float64 for grad in grads):
-                norm_dtype = torch.float64
-        loss_scale, overflow = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
-        if not isinstance(overflow, Tensor):  # GradScaler gives 0 if there are no gradients
-            overflow = None
-        return judge(squares, norm_dtype, max_grad_norm, loss_scale, local_part(overflow))
-
-    @torch._disable_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of this optimizer, or of torch's Adam or AdamW.
-
-        Masters and moments keep their precision. Options that the checkpoint lacks keep their
-        present values. If it is refused, the optimizer is left as it was.
-        """
-        state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = pre_hook(self, state_dict) or state_dict
-        with torch.no_grad():
-            state, groups = read_checkpoint(state_dict, self.param_groups)
-        self.__setstate__({"state": state, "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+    def _update(self, group: Group, updates: Updates, decision: StepDecision) -> None:
+        decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
+        random = group["weight_update"] == "stochastic" or group["state_dtype"] is torch.bfloat16
+        signed_seed = (group["seed"] + 2**63) % 2**64 - 2**63
+        spec = AdamSpec(
+            lr=group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"]),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=float(group["eps"]),
+            weight_decay=decay if decoupled else 0.0,
+            l2=0.0 if decoupled else decay,
+            maximize=bool(group["maximize"]),
+            seed=signed_seed if random else None,
+            follow_rounded=True,
+        )
+        run_adam(updates, spec, decision.grad_factor, decision.skip)
 
 
 class AdamW(Adam):

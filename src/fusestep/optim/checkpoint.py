@@ -1,22 +1,23 @@
 """Reads a checkpoint, ours or torch's, without touching the optimizer. See docs/optimizer.md."""
 
 import copy
-from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
-from .options import Group, check_options, shared_max_grad_norm
-from .state import State, complete_state
+from .options import Group, shared_max_grad_norm
+from .slots import Format, State
 
 FORMAT_VERSION = 1
 VERSION_KEY = "fusestep_version"
 
 
 def read_checkpoint(
-    checkpoint: dict[str, Any], live_groups: list[Group]
+    checkpoint: dict[str, Any],
+    live_groups: list[Group],
+    check_group: Callable[[Group], None],
+    format_of: Callable[[Group], Format],
 ) -> tuple[dict[Any, State], list[Group]]:
-    """The `state` and `param_groups` that the optimizer should have. They share nothing with it."""
+    """The optimizer's state, in copies; and the saved groups, with the options that they lack."""
     for key in ("state", "param_groups"):
         if key not in checkpoint:
             raise ValueError(f"the checkpoint lacks {key!r}: expected an optimizer's state_dict()")
@@ -27,16 +28,17 @@ def read_checkpoint(
             f"expected the optimizer's {len(live_groups)}"
         )
     groups = list(map(_read_group, range(len(live_groups)), saved_groups, live_groups))
+    for group in groups:
+        check_group(group)
     shared_max_grad_norm(groups)
 
     unclaimed = dict(checkpoint["state"])
-    state: dict[Any, State] = defaultdict(dict)
-    for saved, group in zip(saved_groups, groups, strict=True):
-        for key, param in zip(saved["params"], group["params"], strict=True):
+    state: dict[Any, State] = {}
+    for group, live in zip(groups, live_groups, strict=True):
+        for key, param in zip(group["params"], live["params"], strict=True):
             if found := unclaimed.pop(key, None):
-                state[param] = _read_state(
-                    f"parameter {key} in the checkpoint", param, group, found
-                )
+                name = f"parameter {key} in the checkpoint"
+                state[param] = format_of(group).complete(name, param, found, copy=True)
     state.update(copy.deepcopy(unclaimed))  # as torch does: others keep their own entries here
     return state, groups
 
@@ -53,12 +55,4 @@ def _read_group(index: int, saved: Group, live: Group) -> Group:
             f"group {index} of the checkpoint has {len(saved['params'])} parameters: "
             f"expected the optimizer's {len(live['params'])}"
         )
-    group = {**live, **copy.deepcopy(saved), "params": live["params"], VERSION_KEY: FORMAT_VERSION}
-    check_options(group)
-    return group
-
-
-def _read_state(name: str, param: Tensor, group: Group, found: State) -> State:
-    if "exp_avg" not in found:
-        raise ValueError(f"the state of {name} has {sorted(found)}: expected Adam's 'exp_avg'")
-    return complete_state(name, param, group, found, copy=True)
+    return {**live, **saved, VERSION_KEY: FORMAT_VERSION}

@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 from .._dtensor import is_dtensor
-from .._kernels.adam_plan import sum_of_squares
+from .._kernels.reference.sums import widest_dtype
+from .._kernels.updates import sum_of_squares
+from .._torch import flattened_by_fsdp
 
 
-class Verdict(NamedTuple):
+class StepDecision(NamedTuple):
     """Tensors on the device, so that no decision waits for it."""
 
     grad_factor: Tensor | None = None
     skip: Tensor | None = None
     grad_norm: Tensor | None = None
+
+
+Verdict = StepDecision  # its name in pickles of release 9b6b733
 
 
 def global_sum_of_squares(params: Sequence[Any], grads: Sequence[Tensor]) -> Tensor:
@@ -27,7 +32,7 @@ def global_sum_of_squares(params: Sequence[Any], grads: Sequence[Tensor]) -> Ten
         if is_dtensor(param):
             axes = tuple(i for i, p in enumerate(param.placements) if not p.is_replicate())
             by_sharding[param.device_mesh, axes].append(grad)
-        elif getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
+        elif flattened_by_fsdp(param):
             raise RuntimeError(
                 "max_grad_norm cannot see how FullyShardedDataParallel shards its parameters: "
                 "use fully_shard, or leave max_grad_norm unset and call the model's clip_grad_norm_"
@@ -42,7 +47,7 @@ def global_sum_of_squares(params: Sequence[Any], grads: Sequence[Tensor]) -> Ten
         for axis in axes:
             torch.distributed.all_reduce(total, group=mesh.get_group(axis))
         sums.append(total)
-    return sum((other.to(sums[0].device) for other in sums[1:]), sums[0])
+    return sum((other.to(sums[0]) for other in sums[1:]), sums[0])
 
 
 def _require_whole_world(meshes: list[Any]) -> None:
@@ -56,25 +61,29 @@ def _require_whole_world(meshes: list[Any]) -> None:
         )
 
 
-def judge(
+def decide(
     squares: Tensor | None,
     norm_dtype: torch.dtype,
     max_grad_norm: float | None,
     loss_scale: Tensor | None,
     overflow: Tensor | None,
-) -> Verdict:
+) -> StepDecision:
     """`squares` is of the gradients as stored: multiplied by `loss_scale`, if there is one."""
-    factor = None if loss_scale is None else loss_scale.reshape(()).double().reciprocal()
+    factor = None
+    if loss_scale is not None:
+        factor = loss_scale.reshape(()).to(widest_dtype(loss_scale.device)).reciprocal()
     skip = None if overflow is None else overflow.reshape(()) != 0
     if squares is None or max_grad_norm is None:
-        return Verdict(factor, skip)
+        return StepDecision(factor, skip)
     norm = squares.sqrt()
     if factor is not None:
-        factor = factor.to(norm.device)
+        factor = factor.to(norm)
         norm = norm * factor
     if max_grad_norm != math.inf:
         clip = (max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
         factor = clip if factor is None else clip * factor
     norm = norm.to(norm_dtype)
     not_finite = ~norm.isfinite()
-    return Verdict(factor, not_finite if skip is None else not_finite | skip.to(norm.device), norm)
+    return StepDecision(
+        factor, not_finite if skip is None else not_finite | skip.to(norm.device), norm
+    )

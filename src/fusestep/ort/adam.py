@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.adam_plan import AdamPlan
-from .._kernels.contract import HALF_DTYPES, AdamSlot, AdamSpec
-from .._kernels.memory import require_disjoint
-from .._kernels.tensor_list import Located
+from .._kernels.contract import HALF_DTYPES, AdamSpec
+from .._kernels.tensors import memory
+from .._kernels.updates import Updates, describe, run_adam
 from .arrays import Array, as_scalar, as_tensor, require_writable, writable_tensors
 
 _NAMES = {
@@ -18,7 +17,7 @@ _NAMES = {
     "grad": "gradients",
     "exp_avg": "moment_1",
     "exp_avg_sq": "moment_2",
-    "mirror": "mixed_precision_weights",
+    "rounded": "mixed_precision_weights",
 }
 
 
@@ -77,8 +76,8 @@ def update_in_place(
     grad_factor: Tensor | None = None,
     wanted: bool = True,
 ) -> None:
-    """Each group has a slot's fields and "grad". They are checked even if no update is `wanted`."""
-    only_read = set() if spec.write_weight else {"weight", "mirror"}
+    """Each group has fields of `AdamTensors`. They are checked even if no update is `wanted`."""
+    only_read = set() if spec.write_weight else {"weight", "rounded"}
     only_read |= set() if spec.write_delta else {"grad"}
     written = {
         name[field]: array
@@ -96,23 +95,23 @@ def update_in_place(
         ]
         for group, name in zip(tensors, names, strict=True):
             _check_dtypes(group, name)
-        require_disjoint(
+            if spec.write_delta:
+                memory.require_writable(name["grad"], group["grad"])
+        memory.require_disjoint(
             (name[field], tensor)
             for group, name in zip(tensors, names, strict=True)
             for field, tensor in group.items()
         )
-        grads = [group.pop("grad") for group in tensors]
-        slots = [AdamSlot(**group) for group in tensors]  # type: ignore[arg-type]
-        plan = AdamPlan(slots, grads, names, writes_grads=spec.write_delta)
+        updates = Updates.join(map(describe, tensors, names))
         if wanted:
-            plan.run(Located.of(grads), spec, grad_factor)
+            run_adam(updates, spec, grad_factor)
 
 
 def _check_dtypes(group: dict[str, Tensor], name: dict[str, str]) -> None:
     allowed = {
         "weight": (torch.float32, torch.float64),
         "exp_avg_sq": (group["exp_avg"].dtype,),
-        "mirror": HALF_DTYPES,
+        "rounded": HALF_DTYPES,
     }
     for field, dtypes in allowed.items():
         if field in group and group[field].dtype not in dtypes:
@@ -182,7 +181,7 @@ def adam_optimizer(
     wanted = do_update is None or bool(as_scalar("do_update", do_update))
     group = {"weight": weights, "grad": gradients, "exp_avg": moment_1, "exp_avg_sq": moment_2}
     if mixed_precision_weights is not None:
-        group["mirror"] = mixed_precision_weights
+        group["rounded"] = mixed_precision_weights
     factor = _grad_factor(loss_scale, grad_norm, as_float32("max_norm_clip", max_norm_clip))
     update_in_place([group], [_NAMES], spec, factor, wanted)
     if wanted:

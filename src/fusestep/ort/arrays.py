@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.memory import require_memory
+from .._kernels.tensors.memory import require_memory
 
 Array: TypeAlias = np.ndarray | Tensor
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._kernels import backend_for
 from .._kernels.contract import LossInputs, LossSpec, working_dtype
+from .._kernels.tensors.loss_inputs import kernel_inputs
+from .._kernels.tensors.memory import readable
 from ..loss.arguments import check_floating, check_reduction, check_tensor, checked_weight
-from ..loss.gradient import kernel_ready, readable
 from ..loss.row_weights import mean_divisor
 from .arrays import Array, as_scalar, as_tensor, same_kind
 
@@ -49,7 +50,7 @@ def _problem(
     row_weight = None if weight is None else as_tensor("weight", weight)
     row_weight = checked_weight("weight", row_weight, rows, "row", logits)
     spec = LossSpec(logits.ndim - 1, reduction, unit_mass=True)
-    return kernel_ready(LossInputs(logits, target, None, row_weight)), spec
+    return kernel_inputs((logits, target, None, row_weight), spec), spec
 
 
 def _forward(
@@ -143,8 +144,8 @@ def _class_weighted_problem(
     target = _label("labels", labels, logits, logits.shape[:1] + logits.shape[2:], dense=False)
     class_weight = None if weights is None else as_tensor("weights", weights)
     class_weight = checked_weight("weights", class_weight, logits.shape[1:2], "class", logits)
-    inputs = kernel_ready(LossInputs(logits, target, class_weight))
     spec = LossSpec(1, reduction, ignore_index)
+    inputs = kernel_inputs((logits, target, class_weight, None), spec)
     divisor = _divisor(inputs, spec)
     return inputs, spec, None if divisor is None else divisor + (divisor == 0)
 

@@ -1,5 +1,6 @@
 """Hosts the training operators on onnx's ReferenceEvaluator."""
 
+import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -106,6 +107,21 @@ _HOSTED = [
 ]
 
 
+def _run_without_views(run: Any, *inputs: Any, **options: Any) -> tuple[Any, ...]:
+    """Transpose and its like give views, which would follow a later update of their input."""
+    arrays = [array for array in inputs if isinstance(array, np.ndarray)]
+
+    def own(value: Any) -> Any:
+        if isinstance(value, list):  # a sequence holds the very arrays that it was made of
+            return [item if any(item is a for a in arrays) else own(item) for item in value]
+        viewed = isinstance(value, np.ndarray) and any(
+            np.may_share_memory(value, a) for a in arrays
+        )
+        return value.copy(order="K") if viewed else value
+
+    return tuple(map(own, run(*inputs, **options)))
+
+
 class Evaluator(ReferenceEvaluator):
     """A subclass, so that subgraphs and local functions get the operators too."""
 
@@ -115,6 +131,9 @@ class Evaluator(ReferenceEvaluator):
                 # The evaluator would store an output named "" as the value of every absent input.
                 node.output[:] = [name or _UNWANTED for name in node.output]
         super().__init__(proto, *args, **{**options, "new_ops": _HOSTED})
+        for standard in self.rt_nodes_:
+            if not isinstance(standard, _HostedOperator):
+                standard.run = functools.partial(_run_without_views, standard.run)
 
     def _load_impl(self, node: onnx.NodeProto, *args: Any) -> Any:
         try:

@@ -9,7 +9,6 @@ from torch import Tensor
 from .._kernels.contract import (
     FLOAT_DTYPES,
     HALF_DTYPES,
-    LossInputs,
     LossSpec,
     row_shape,
     working_dtype,
@@ -17,7 +16,7 @@ from .._kernels.contract import (
 from .._kernels.labels import assert_on_device, bad_labels, label_error
 from .._kernels.reference.sums import sum_all
 from ..loss.arguments import check_tensor
-from ..loss.dispatch import fused_loss
+from ..loss.cross_entropy_rows import CrossEntropy, fused_cross_entropy
 from ..loss.row_weights import label_weights, live_rows, reduced
 from .options import CPU_FLOOR, LOG_OF_ZERO, Options
 
@@ -109,7 +108,7 @@ def _smoothed_index_rows(
     classes, k = input.shape[-1], options.ignore_index
     levels = torch.tensor([0, 1], dtype=torch.float32, device="cpu")
     off, on = _smoothed(levels, classes, options).to(input.dtype).tolist()
-    spec = spec._replace(target_scale=on - off, target_shift=off)
+    spec = spec._replace(target_scale=on - off, smoothing=off * classes)
     count = 1 if k < 0 else (on != k) + (classes - 1) * (off != k)
     rows = _Rows(labels, spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count)
     if weight is None:
@@ -199,7 +198,8 @@ def _loss(input: Tensor, label: Tensor, weight: Tensor | None, options: Options)
         divisor = sum_all(shares.reshape(-1) * count).to(real)
         divisor = divisor + (divisor == 0)
     if options.use_softmax:
-        loss = fused_loss(LossInputs(input, rows.target, None, row_weight), rows.spec, divisor).loss
+        tensors = (input, rows.target, None, row_weight, divisor)
+        (loss,) = fused_cross_entropy(CrossEntropy(rows.spec), tensors)
     else:
         losses = _losses_without_softmax(input, rows)
         loss = reduced(losses if row_weight is None else losses * row_weight, spec, divisor)

@@ -2,42 +2,42 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract import AdamSpec
-from ..tensor_list import AdamBatch, Located, Table, norm_table
+from ..contract import AdamBatch, AdamSpec
+from ..tensors.lists import norm_table, piece_starts
 from .build import kernel
-from .jobs import PIECE, AdamJob, AdamVariant, ListPlan
+from .jobs import PIECE, AdamJob, AdamVariant, Partition
 from .threads import launch, pack
 
 MOST_BLOCKS = 256
 
 
-def _list_plan(table: Table) -> ListPlan:
-    """The plan points into the table, so the caller must keep that alive."""
-    entries, starts = table.entries, table.piece_starts(PIECE)
+def _partition(table: np.ndarray, starts: np.ndarray) -> Partition:
+    """It points into both arrays, so the caller must keep them alive."""
     pieces = int(starts[-1])
-    wanted_blocks = min(MOST_BLOCKS, max(1, table.elements // PIECE))
+    wanted_blocks = min(MOST_BLOCKS, max(1, int(table[:, 0].sum()) // PIECE))
     per_block = max(1, -(-pieces // wanted_blocks))
     blocks = -(-pieces // per_block)
-    addresses = entries.ctypes.data, starts.ctypes.data
-    return ListPlan(*addresses, len(entries), pieces, per_block, blocks)
+    addresses = table.ctypes.data, starts.ctypes.data
+    return Partition(*addresses, len(table), pieces, per_block, blocks)
 
 
 def adam(
     batch: AdamBatch,
-    grads: Located,
     spec: AdamSpec,
     grad_factor: Tensor | None,
     skip: Tensor | None,
 ) -> None:
     if skip is not None and skip.item():
         return
-    plan = _list_plan(batch.table(grads))
+    starts = piece_starts(batch.table, PIECE)
+    partition = _partition(batch.table, starts)
     factor = 1.0 if grad_factor is None else grad_factor.item()
     job = AdamJob(
-        plan,
+        partition,
         lr=float(spec.lr),
         beta1=spec.beta1,
         beta2=spec.beta2,
@@ -54,22 +54,26 @@ def adam(
     variant = AdamVariant(
         batch.dtypes,
         stochastic=spec.seed is not None,
-        mirror_wins=spec.mirror_wins and batch.dtypes.mirror is not None,
+        follow_rounded=spec.follow_rounded and batch.dtypes.rounded is not None,
         write_weight=spec.write_weight,
         write_delta=spec.write_delta,
     )
-    # Both are compiled before either runs, so that an interrupt cannot fall between them for long.
+    # Both compile before either runs, so that an interrupt is unlikely to fall between them.
     update, count_steps = kernel("adam", variant), kernel("count_steps")
-    launch(update, pack(job), plan.blocks)
+    launch(update, pack(job), partition.blocks)
     if spec.step is None:
-        launch(count_steps, pack(plan), 1)
+        launch(count_steps, pack(partition), 1)
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     table = norm_table(tensors)
-    plan = _list_plan(table)
+    starts = piece_starts(table, PIECE)
+    partition = _partition(table, starts)
     memory = launch(
-        kernel("sum_of_squares", tensors[0].dtype), pack(plan), plan.blocks, plan.blocks
+        kernel("sum_of_squares", tensors[0].dtype),
+        pack(partition),
+        partition.blocks,
+        partition.blocks,
     )
-    sums = memory[len(memory) - plan.blocks :]
+    sums = memory[len(memory) - partition.blocks :]
     return torch.scalar_tensor(sum(sums), dtype=torch.float64, device="cpu")

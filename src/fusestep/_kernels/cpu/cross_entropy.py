@@ -1,43 +1,33 @@
-"""Allocates the cross-entropy kernels' outputs, and launches them.
-
-A tiny loss feels every line here, so whatever can be known ahead is in `loss_plan`.
-"""
+"""Allocates the cross-entropy kernels' outputs, and launches them."""
 
 import struct
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from ..contract import LossInputs, LossOutputs, LossSpec, Plans, row_shape
+from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import label_error
-from ..pages import prefer_huge_pages
-from .jobs import BAD_LABEL, LossAddresses
-from .loss_plan import Launch, Request, launch_for
+from ..tensors.layout import arrange
+from .jobs import BAD_LABEL, BLOCK_TOTALS, LossAddresses
+from .loss_setup import Request, setup_for
 from .threads import launch, record_format
 
-# `torch.empty_strided` without the dispatcher, as torch.compile's own code calls it.
-_allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_CPU = torch.device("cpu")
 _pack_addresses = struct.Struct(record_format(LossAddresses)).pack
 
 
-def _run(how: Launch, inputs: LossInputs, others: tuple[Tensor | None, ...]) -> Any:
-    """Gives `out`. `others` are the tensors that follow it in `LossAddresses`."""
-    logits, target, class_weight, row_weight = inputs
-    if how.copies:
-        logits, target = logits.contiguous(), target.contiguous()
-    out: Any = logits if how.overwrites else how.out and _allocate(*how.out)
-    if how.huge_pages:
-        prefer_huge_pages(out)
-    tensors = (logits, target, class_weight, row_weight, out, *others)
-    job = _pack_addresses(*[0 if t is None else t.data_ptr() for t in tensors]) + how.plan
-    if launch(how.kernel, job, how.blocks, how.results)[BAD_LABEL - how.results]:
-        spec, shape = how.request.spec, logits.shape
-        labels = target.view(row_shape(shape, spec.dim))
-        error = label_error(labels, spec.total_classes or shape[spec.dim], spec.ignore_index)
+def _run(request: Request, *tensors: Tensor | None) -> None:
+    """`tensors` are in the order of `LossAddresses`."""
+    kernel, settings, blocks = setup_for(request)
+    job = _pack_addresses(*[0 if t is None else t.data_ptr() for t in tensors]) + settings
+    results = BLOCK_TOTALS + 2 * blocks
+    if launch(kernel, job, blocks, results)[BAD_LABEL - results]:
+        spec, layout, target = request.spec, request.layout, tensors[1]
+        assert target is not None
+        classes = spec.total_classes or layout.classes
+        error = label_error(target.view(layout.row_shape), classes, spec.ignore_index)
         raise error or RuntimeError("target was changed by another thread while it was being read")
-    return out
 
 
 def loss_forward(
@@ -47,21 +37,21 @@ def loss_forward(
     *,
     stats: bool = False,
     log_prob: bool = False,
-    plans: Plans | None = None,
 ) -> LossOutputs:
-    if not (how := plans and plans.get("cpu forward")):
-        if inputs.logits.numel() == 0:
-            return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
-        request = Request.of(inputs, spec, per_row=spec.reduction == "none", log_prob=log_prob)
-        how = launch_for(request._replace(stats=True) if stats else request)
-        if plans is not None:
-            plans["cpu forward"] = how
-    saved, loss = _allocate(*how.saved), _allocate(*how.loss)
-    divisor = _allocate(*how.loss) if spec.reduction == "mean" else None
-    entropy = argmax = None
-    if stats:
-        entropy, argmax = _allocate(*how.entropy), _allocate(*how.entropy[:2], torch.int64)
-    out = _run(how, inputs, (saved, loss, divisor, entropy, argmax, normalizer))
+    logits, target, class_weight, row_weight = inputs
+    if logits.numel() == 0:
+        return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
+    layout, logits, target, out = arrange(logits, target, spec.dim, out=log_prob)
+    per_row = spec.reduction == "none"
+    saved = torch.empty(3, layout.rows, dtype=working_dtype(logits.dtype), device=_CPU)
+    loss = saved.new_empty(layout.row_shape if per_row else ())
+    divisor = torch.empty_like(loss) if spec.reduction == "mean" else None
+    entropy = saved.new_empty(layout.row_shape) if stats else None
+    argmax = saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None
+    weighted = class_weight is not None
+    request = Request(spec, layout, logits.dtype, target.dtype, weighted, per_row, log_prob, stats)
+    outputs = (out, saved, loss, divisor, entropy, argmax)
+    _run(request, logits, target, class_weight, row_weight, *outputs, normalizer)
     return LossOutputs(loss, saved, divisor, entropy, argmax, out)
 
 
@@ -73,13 +63,14 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
-    plans: Plans | None = None,
 ) -> Tensor:
-    if not (how := plans and plans.get("cpu backward")):
-        if inputs.logits.numel() == 0:
-            return reference.loss_backward(inputs, spec, saved, upstream, divisor)
-        request = Request.of(inputs, spec, per_row=upstream.numel() > 1, log_prob=saved is None)
-        how = launch_for(request._replace(backward=True, inplace=inplace))
-        if plans is not None:
-            plans["cpu backward"] = how
-    return _run(how, inputs, (saved, upstream, divisor, None, None, None))
+    logits, target, class_weight, row_weight = inputs
+    if logits.numel() == 0:
+        return reference.loss_backward(inputs, spec, saved, upstream, divisor)
+    layout, logits, target, out = arrange(logits, target, spec.dim, out=True, inplace=inplace)
+    flags = class_weight is not None, upstream.numel() > 1, saved is None
+    request = Request(spec, layout, logits.dtype, target.dtype, *flags, backward=True)
+    others = (out, saved, upstream, divisor, None, None, None)
+    _run(request, logits, target, class_weight, row_weight, *others)
+    assert out is not None
+    return out

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..layout import Strides
-from ..tensor_list import AdamDtypes
+from ..contract import AdamDtypes
+from ..tensors.layout import Strides
 
 
 class LossVariant(NamedTuple):
@@ -47,7 +47,9 @@ class LossAddresses(NamedTuple):
     normalizer: int
 
 
-class LossPlan(NamedTuple):
+class LossSettings(NamedTuple):
+    """All that follows from the shapes and the options."""
+
     middle: int
     inner: int
     classes: int
@@ -75,14 +77,14 @@ class LossPlan(NamedTuple):
 
 class LossJob(NamedTuple):
     at: LossAddresses
-    plan: LossPlan
+    settings: LossSettings
 
 
 # The words of a loss kernel's results. Forward's end with two totals for each block.
 BAD_LABEL, BLOCKS_DONE, BLOCK_TOTALS = range(3)
 
 
-class ListPlan(NamedTuple):
+class Partition(NamedTuple):
     """Tensors are cut into pieces, and a block is a run of pieces."""
 
     table: int
@@ -99,13 +101,13 @@ PIECE = 1 << 15
 class AdamVariant(NamedTuple):
     dtypes: AdamDtypes
     stochastic: bool
-    mirror_wins: bool
+    follow_rounded: bool
     write_weight: bool
     write_delta: bool
 
 
 class AdamJob(NamedTuple):
-    plan: ListPlan
+    partition: Partition
     lr: float
     beta1: float
     beta2: float
@@ -118,29 +120,3 @@ class AdamJob(NamedTuple):
     raw_eps: int
     decay_after: int
     seed: int
-
-
-class TensorQueries(NamedTuple):
-    """The addresses of torch's C functions `aoti_torch_get_<field>(handle, &answer)`."""
-
-    data_ptr: int
-    storage_size: int
-    storage_offset: int
-    dtype: int
-    dim: int
-    sizes: int
-    strides: int
-
-
-class TensorFacts(NamedTuple):
-    address: int
-    storage_bytes: int
-    storage_offset: int
-    layout: int  # a hash of the dtype, shape and strides
-
-
-class SurveyJob(NamedTuple):
-    get: TensorQueries
-    handles: int
-    facts: int
-    tensors: int

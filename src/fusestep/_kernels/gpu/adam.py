@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from ..contract import AdamSpec
-from ..tensor_list import AdamBatch, Located, norm_table
+from ..contract import AdamBatch, AdamSpec
+from ..tensors.lists import norm_table, piece_starts
 from .adam_kernels import adam_kernel, prepare_kernel, squares_kernel, total_kernel
 from .launch import TRITON_DTYPES, launch, upload
 
@@ -23,13 +23,11 @@ def _log(beta: float) -> float:
 
 def adam(
     batch: AdamBatch,
-    grads: Located,
     spec: AdamSpec,
     grad_factor: Tensor | None,
     skip: Tensor | None,
 ) -> None:
-    on_host = batch.table(grads)
-    entries, starts = on_host.entries, on_host.piece_starts(ADAM_PIECE)
+    entries, starts = batch.table, piece_starts(batch.table, ADAM_PIECE)
     table = upload(batch.device, entries, starts)
     shared = {
         "table": table,
@@ -80,7 +78,7 @@ def adam(
             for name, dtype in batch.dtypes._asdict().items()
         },
         STOCHASTIC=spec.seed is not None,
-        MIRROR_WINS=spec.mirror_wins,
+        FOLLOW_ROUNDED=spec.follow_rounded,
         WRITE_WEIGHT=spec.write_weight,
         WRITE_DELTA=spec.write_delta,
         PIECE=ADAM_PIECE,
@@ -89,8 +87,8 @@ def adam(
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
-    device, on_host = tensors[0].device, norm_table(tensors)
-    entries, starts = on_host.entries, on_host.piece_starts(NORM_PIECE)
+    device, entries = tensors[0].device, norm_table(tensors)
+    starts = piece_starts(entries, NORM_PIECE)
     pieces = int(starts[-1])
     partials = torch.empty(max(pieces, 1), dtype=torch.float64, device=device)
     total = partials.new_empty(())

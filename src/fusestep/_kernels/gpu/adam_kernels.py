@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
-from ..tensor_list import AdamEntry
+from ..contract import AdamEntry
 from .maths import column_sum, divide, narrow, sqrt, widen
 
 WIDTH = constexpr(len(AdamEntry._fields))
-NUMEL, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MIRROR, STEP, STREAM, FIRST_ELEMENT = (
+NUMEL, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, ROUNDED, STEP, STREAM, FIRST_ELEMENT = (
     constexpr(column) for column in range(len(AdamEntry._fields))
 )
 
@@ -125,9 +125,9 @@ def adam_kernel(
     EXP_AVG_DTYPE: constexpr,
     EXP_AVG_SQ_DTYPE: constexpr,
     MAX_EXP_AVG_SQ_DTYPE: constexpr,
-    MIRROR_DTYPE: constexpr,
+    ROUNDED_DTYPE: constexpr,
     STOCHASTIC: constexpr,
-    MIRROR_WINS: constexpr,
+    FOLLOW_ROUNDED: constexpr,
     WRITE_WEIGHT: constexpr,
     WRITE_DELTA: constexpr,
     PIECE: constexpr,
@@ -139,10 +139,10 @@ def adam_kernel(
     stop = tl.minimum(first + PIECE, tl.load(entry + NUMEL))
     if skip is not None:
         stop = tl.where(tl.load(skip) == 0, stop, first)
-    weight, grad, mirror = tl.load(entry + WEIGHT), tl.load(entry + GRAD), tl.load(entry + MIRROR)
+    weight, grad, rounded = tl.load(entry + WEIGHT), tl.load(entry + GRAD), tl.load(entry + ROUNDED)
     exp_avg, exp_avg_sq = tl.load(entry + EXP_AVG), tl.load(entry + EXP_AVG_SQ)
     max_exp_avg_sq, first_element = tl.load(entry + MAX_EXP_AVG_SQ), tl.load(entry + FIRST_ELEMENT)
-    aligned = ((weight | grad | mirror | exp_avg | exp_avg_sq | max_exp_avg_sq) & 15) == 0
+    aligned = ((weight | grad | rounded | exp_avg | exp_avg_sq | max_exp_avg_sq) & 15) == 0
     whole = tl.where(aligned, stop // BLOCK * BLOCK, first)
 
     rate, eps = tl.load(constants).to(REAL), tl.load(constants + 1).to(REAL)
@@ -167,11 +167,11 @@ def adam_kernel(
             g = widen(tl.load(g_at, mask), REAL) * factor
             m = widen(tl.load(m_at, mask), REAL)
             v = widen(tl.load(v_at, mask), REAL)
-            if MIRROR_DTYPE is not None:
-                mirror_at = _pointers(mirror, index, MIRROR_DTYPE, not REST)
-                if MIRROR_WINS:
-                    seen = widen(tl.load(mirror_at, mask), REAL)
-                    w = tl.where(widen(narrow(w, MIRROR_DTYPE), REAL) == seen, w, seen)
+            if ROUNDED_DTYPE is not None:
+                rounded_at = _pointers(rounded, index, ROUNDED_DTYPE, not REST)
+                if FOLLOW_ROUNDED:
+                    seen = widen(tl.load(rounded_at, mask), REAL)
+                    w = tl.where(widen(narrow(w, ROUNDED_DTYPE), REAL) == seen, w, seen)
 
             # Decay of 0 is left out, not multiplied in, so that an infinite weight stays one.
             g = tl.where(coupled == 0, g, g + coupled * w)
@@ -182,8 +182,8 @@ def adam_kernel(
                 peak_at = _pointers(max_exp_avg_sq, index, MAX_EXP_AVG_SQ_DTYPE, not REST)
                 peak = widen(tl.load(peak_at, mask), REAL)
                 peak = tl.where(v < peak, peak, v)
-            fall = divide(rate * m, sqrt(peak) + eps)
-            fall = tl.where(decay == 0, fall, fall + decay * w)
+            decrement = divide(rate * m, sqrt(peak) + eps)
+            decrement = tl.where(decay == 0, decrement, decrement + decay * w)
 
             w_noise = None
             m_noise = None
@@ -195,11 +195,11 @@ def adam_kernel(
             if MAX_EXP_AVG_SQ_DTYPE is not None:
                 tl.store(peak_at, narrow(peak, MAX_EXP_AVG_SQ_DTYPE, v_noise), mask)
             if WRITE_WEIGHT:
-                tl.store(w_at, narrow(w - fall, WEIGHT_DTYPE, w_noise), mask)
-                if MIRROR_DTYPE is not None:
-                    tl.store(mirror_at, narrow(w - fall, MIRROR_DTYPE), mask)
+                tl.store(w_at, narrow(w - decrement, WEIGHT_DTYPE, w_noise), mask)
+                if ROUNDED_DTYPE is not None:
+                    tl.store(rounded_at, narrow(w - decrement, ROUNDED_DTYPE), mask)
             if WRITE_DELTA:
-                tl.store(g_at, narrow(-fall, GRAD_DTYPE), mask)
+                tl.store(g_at, narrow(-decrement, GRAD_DTYPE), mask)
 
 
 @triton.jit(do_not_specialize=["tensors"])

@@ -80,11 +80,13 @@ def backward_kernel(
         others = tl.load(saved + rows + rows, mask=live, other=0.0)
     if UNIT_MASS:
         others = 1.0 - own  # m - own
-    pull = zero
+    z_loss_slope = zero
     if Z_LOSS:
-        pull = tl.full((), 2 * z_loss, REAL) * (top + log1p(rest))
-    per_exp = divide(others + own + pull, 1.0 + rest)
-    excess = divide(pull - (others + own) * rest, 1.0 + rest)  # per_exp - m, without cancelling
+        z_loss_slope = tl.full((), 2 * z_loss, REAL) * (top + log1p(rest))
+    per_exp = divide(others + own + z_loss_slope, 1.0 + rest)
+    excess = divide(
+        z_loss_slope - (others + own) * rest, 1.0 + rest
+    )  # per_exp - m, without cancelling
     factor = tl.load(upstream + row * UPSTREAM_STEP, mask=live, other=0.0)
     factor *= factor_or_one(row_weight, row, live, REAL) * tl.full((), logit_scale, REAL)
     if divisor is not None:

@@ -8,9 +8,9 @@ from triton import cdiv, next_power_of_2
 from triton import language as tl
 
 from .. import reference
-from ..contract import LossInputs, LossOutputs, LossSpec, Plans, working_dtype
+from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import assert_on_device, bad_labels
-from ..layout import Layout, arrange
+from ..tensors.layout import Layout, arrange
 from .backward_kernel import backward_kernel
 from .forward_kernel import forward_kernel, reduce_kernel
 from .launch import launch
@@ -37,7 +37,7 @@ def _shared_arguments(
     """What both kernels take, the layout, and the number of row groups."""
     layout, logits, target, result = arrange(*inputs[:2], spec.dim, out=out, inplace=inplace)
     dense = target.is_floating_point()
-    spread = dense or spec.target_shift != 0
+    spread = dense or spec.smoothing != 0
     rows, block = _tile(layout, logits.dtype, spread or stats or spec.softcap is not None)
     widest_step = max(layout.logits.classes, layout.target.classes, layout.out.classes, 1)
     reach = (layout.classes + (BACKWARD_TILES + 1) * block + spec.first_class) * widest_step
@@ -60,7 +60,7 @@ def _shared_arguments(
         "first_class": spec.first_class,
         "total_classes": spec.total_classes or layout.classes,
         "target_scale": spec.target_scale,
-        "target_shift": spec.target_shift,
+        "target_shift": spec.target_shift(layout.classes),
         "logit_scale": spec.logit_scale,
         "softcap": spec.softcap or 1.0,
         "z_loss": spec.z_loss,
@@ -87,7 +87,6 @@ def loss_forward(
     *,
     stats: bool = False,
     log_prob: bool = False,
-    plans: Plans | None = None,
 ) -> LossOutputs:
     if inputs.logits.numel() == 0:
         return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
@@ -140,7 +139,6 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
-    plans: Plans | None = None,
 ) -> Tensor:
     if inputs.logits.numel() == 0:
         return reference.loss_backward(inputs, spec, saved, upstream, divisor)

@@ -1,13 +1,13 @@
 """Adam and the sum of squares as `contract` states them, a tensor at a time."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..contract import AdamSlot, AdamSpec, working_dtype
+from ..contract import AdamBatch, AdamEntry, AdamSpec, working_dtype
 from ..noise import noise_bits, noise_key
-from ..tensor_list import AdamBatch, Located
 from .sums import sum_all, widest_dtype
 
 
@@ -37,12 +37,11 @@ class _Unsigned:
         return _Unsigned(self.value >> other)
 
 
-def _noise(slot: AdamSlot, seed: int | None, t: Tensor) -> list[Tensor | None]:
+def _noise(weight: Tensor, entry: AdamEntry, seed: int | None, t: Tensor) -> list[Tensor | None]:
     if seed is None:
         return [None] * 3
-    weight = slot.weight
-    order = torch.arange(weight.numel(), device=weight.device) + slot.first_element
-    parts: list[Tensor | int] = [seed, seed >> 32, slot.stream, t.long()]
+    order = torch.arange(weight.numel(), device=weight.device) + entry.first_element
+    parts: list[Tensor | int] = [seed, seed >> 32, entry.stream, t.long()]
     key = noise_key(*map(_Unsigned, parts))
     bits = noise_bits(key, _Unsigned(order.as_strided(weight.shape, weight.stride())))
     return [part.value.int() for part in bits]
@@ -55,50 +54,66 @@ def _store(into: Tensor, x: Tensor, skip: Tensor | None, noise: Tensor | None = 
     into.copy_(x if skip is None else torch.where(skip, into, x.to(into.dtype)))
 
 
+def _one_less_power(beta: float, t: Tensor) -> Tensor:
+    """1 - beta^t, accurate in float32 too."""
+    return -(t * (math.log(beta) if beta else -math.inf)).expm1()
+
+
 def adam(
     batch: AdamBatch,
-    grads: Located,
     spec: AdamSpec,
     grad_factor: Tensor | None,
     skip: Tensor | None,
 ) -> None:
     dtype, wide = working_dtype(batch.dtypes.weight), widest_dtype(batch.device)
     lr = torch.as_tensor(spec.lr, dtype=wide).to(batch.device).reshape(())
-    for slot, grad in zip(batch.slots, grads.tensors, strict=True):
-        t = lr.new_full((), spec.step or 0) if slot.step is None else slot.step.to(wide) + 1
-        first = 1 - spec.beta1**t if spec.bias_correction else 1.0
-        second = (1 - spec.beta2**t).sqrt() if spec.bias_correction else 1.0
+    for tensors, entry in zip(batch.tensors, batch.table.tolist(), strict=True):
+        grad = tensors.grad
+        t = lr.new_full((), spec.step or 0) if tensors.step is None else tensors.step.to(wide) + 1
+        first = _one_less_power(spec.beta1, t) if spec.bias_correction else 1.0
+        second = _one_less_power(spec.beta2, t).sqrt() if spec.bias_correction else 1.0
 
-        w = slot.weight.to(dtype)
-        if slot.mirror is not None and spec.mirror_wins:
-            w = torch.where(w.to(slot.mirror.dtype) == slot.mirror, w, slot.mirror.to(dtype))
+        w = tensors.weight.to(dtype)
+        if tensors.rounded is not None and spec.follow_rounded:
+            w = torch.where(
+                w.to(tensors.rounded.dtype) == tensors.rounded, w, tensors.rounded.to(dtype)
+            )
         g = grad.to(dtype) if grad_factor is None else grad.to(dtype) * grad_factor.to(dtype)
         g = -g if spec.maximize else g
         g = g + spec.l2 * w if spec.l2 else g
-        m = spec.beta1 * slot.exp_avg.to(dtype) + (1 - spec.beta1) * g
-        v = spec.beta2 * slot.exp_avg_sq.to(dtype) + (1 - spec.beta2) * g * g
-        peak = v if slot.max_exp_avg_sq is None else torch.maximum(v, slot.max_exp_avg_sq.to(dtype))
+        m = spec.beta1 * tensors.exp_avg.to(dtype) + (1 - spec.beta1) * g
+        v = spec.beta2 * tensors.exp_avg_sq.to(dtype) + (1 - spec.beta2) * g * g
+        peak = (
+            v
+            if tensors.max_exp_avg_sq is None
+            else torch.maximum(v, tensors.max_exp_avg_sq.to(dtype))
+        )
         eps = spec.eps * (1.0 if spec.raw_eps else second)
-        fall = (lr * second / first * m / (peak.sqrt() + eps)).to(dtype)
+        decrement = (lr * second / first * m / (peak.sqrt() + eps)).to(dtype)
         if spec.weight_decay:
-            fall = fall + (lr * spec.weight_decay).to(dtype) * (w - fall if spec.decay_after else w)
+            decrement = decrement + (lr * spec.weight_decay).to(dtype) * (
+                w - decrement if spec.decay_after else w
+            )
 
-        w_noise, m_noise, v_noise = _noise(slot, spec.seed, t)
-        _store(slot.exp_avg, m, skip, m_noise)
-        _store(slot.exp_avg_sq, v, skip, v_noise)
-        if slot.max_exp_avg_sq is not None:
-            _store(slot.max_exp_avg_sq, peak, skip, v_noise)
+        w_noise, m_noise, v_noise = _noise(tensors.weight, AdamEntry(*entry), spec.seed, t)
+        _store(tensors.exp_avg, m, skip, m_noise)
+        _store(tensors.exp_avg_sq, v, skip, v_noise)
+        if tensors.max_exp_avg_sq is not None:
+            _store(tensors.max_exp_avg_sq, peak, skip, v_noise)
         if spec.write_weight:
-            w = w - fall
-            _store(slot.weight, w, skip, w_noise)
-            if slot.mirror is not None:
-                _store(slot.mirror, w, skip)
+            w = w - decrement
+            _store(tensors.weight, w, skip, w_noise)
+            if tensors.rounded is not None:
+                _store(tensors.rounded, w, skip)
         if spec.write_delta:
-            _store(grad, -fall, skip)
-        if slot.step is not None:
-            _store(slot.step, t, skip)
+            _store(grad, -decrement, skip)
+        if tensors.step is not None:
+            _store(tensors.step, t, skip)
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     wide = widest_dtype(tensors[0].device)
-    return sum_all(torch.stack([sum_all(tensor.to(wide).square()) for tensor in tensors]))
+    total = sum_all(torch.stack([sum_all(tensor.to(wide).square()) for tensor in tensors]))
+    plain = torch.empty((), dtype=wide, device=total.device)  # even if the tensors are wrappers
+    plain.copy_(total)
+    return plain

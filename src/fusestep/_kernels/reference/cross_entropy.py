@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from ..contract import LossInputs, LossOutputs, LossSpec, Plans, working_dtype
+from ..._torch import in_torch_func
+from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import assert_on_device, bad_labels, label_error
-from ..memory import may_overlap
+from ..tensors.memory import is_wrapper, may_overlap
 from .sums import sum_all, sum_last
 
 
@@ -63,11 +63,11 @@ def _softmax(z: Tensor, spec: LossSpec) -> _Softmax:
 
 
 def _check_labels(labels: Tensor, live: Tensor, classes: int, spec: LossSpec) -> None:
-    if torch._C._are_functorch_transforms_active():
+    if in_torch_func():
         # vmap allows no branch on a value, but indexing checks its bounds.
         index = torch.where(live, labels, 0).reshape(-1)
         torch.zeros(1, device=labels.device).expand(classes).gather(0, index)
-    elif labels.device.type != "cpu" or torch.compiler.is_compiling() or is_fake(labels):
+    elif labels.device.type != "cpu" or torch.compiler.is_compiling() or is_wrapper(labels):
         assert_on_device(~bad_labels(labels, classes, spec.ignore_index).any())
     elif error := label_error(labels.squeeze(-1), classes, spec.ignore_index):
         raise error
@@ -82,7 +82,7 @@ def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
         c = inputs.class_weight[spec.first_class : spec.first_class + classes]
     if inputs.target.is_floating_point():
         t = inputs.target.movedim(spec.dim, -1).to(z.dtype)
-        q = c * (spec.target_scale * t + spec.target_shift)
+        q = c * (spec.target_scale * t + spec.target_shift(classes))
         return _Target(q, torch.zeros_like(z), ones.bool(), weight, weight)
 
     labels = inputs.target.reshape(rows)
@@ -90,7 +90,7 @@ def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
     _check_labels(labels, live, spec.total_classes or classes, spec)
     is_label = torch.arange(classes, device=z.device) + spec.first_class == labels
     one_hot = c * (is_label & live).to(z.dtype)
-    spread = (c * spec.target_shift * ones).expand(z.shape)
+    spread = (c * spec.target_shift(classes) * ones).expand(z.shape)
     share = torch.where(live, weight * sum_last(one_hot), 0)
     return _Target(spread, spec.target_scale * one_hot, live, weight, share)
 
@@ -120,9 +120,11 @@ def _reduce(
 
 def differentiable_loss(inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None) -> Tensor:
     """The loss alone, for autograd to differentiate to any order, in any of its inputs."""
-    z = _transform(inputs, spec)
-    target = _target(inputs, spec, z)
-    softmax = _softmax(torch.where(target.live, z, 0), spec)
+    x = inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
+    target = _target(inputs, spec, x)
+    # Cleared before any arithmetic, or an ignored row's NaN would come back as 0 * NaN.
+    cleared = torch.where(target.live, x, 0).movedim(-1, spec.dim)
+    softmax = _softmax(_transform(inputs._replace(logits=cleared), spec), spec)
     return _reduce(softmax, target, spec, normalizer)[0]
 
 
@@ -133,7 +135,6 @@ def loss_forward(
     *,
     stats: bool = False,
     log_prob: bool = False,
-    plans: Plans | None = None,
 ) -> LossOutputs:
     z = _transform(inputs, spec)
     softmax, target = _softmax(z, spec), _target(inputs, spec, z)
@@ -160,7 +161,6 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
-    plans: Plans | None = None,
 ) -> Tensor:
     z = _transform(inputs, spec)
     target = _target(inputs, spec, z)
@@ -172,13 +172,13 @@ def loss_backward(
     softmax = _Softmax(top, rest, _depth(z, top, spec))
     own = sum_last(target.own)
     others = 1 - own if spec.unit_mass else spread  # m - own
-    pull = 2 * spec.z_loss * softmax.logsumexp if spec.z_loss else 0.0
+    z_loss_slope = 2 * spec.z_loss * softmax.logsumexp if spec.z_loss else 0.0
 
     p = softmax.depth.exp() / (1 + rest)
-    plain = (others + own + pull) * p - target.own - target.spread
+    plain = (others + own + z_loss_slope) * p - target.own - target.spread
     # The same in terms of p - 1, which does not cancel where p is close to 1.
-    confident = (others + own + pull) * softmax.log_prob.expm1()
-    confident += (own - target.own) + (others - target.spread) + pull
+    confident = (others + own + z_loss_slope) * softmax.log_prob.expm1()
+    confident += (own - target.own) + (others - target.spread) + z_loss_slope
     grad = torch.where(p > 0.5, confident, plain)
 
     factor = target.weight * (upstream.view(()) if upstream.numel() == 1 else upstream.view(rows))

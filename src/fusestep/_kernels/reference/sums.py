@@ -1,20 +1,33 @@
 """Sums that do not depend on the number of threads."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _RUN = 1 << 14
+_HAVE_FLOAT64 = ("cpu", "cuda")
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if device.type in _HAVE_FLOAT64 else _probed_widest_dtype(device)
+
+
+@functools.cache
+def _probed_widest_dtype(device: torch.device) -> torch.dtype:
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).sqrt()
+    except (TypeError, RuntimeError):  # as on MPS, and some of Intel's GPUs
+        return torch.float32
+    return torch.float64
 
 
 def sum_last(x: Tensor) -> Tensor:
     """Over the last axis, which is kept."""
     # On a CPU, `sum` splits a lone long row between threads, but never one of several rows.
-    while x.is_cpu and x.shape[-1] > _RUN and x.shape[:-1].numel() == 1:
+    splits = x.is_cpu and not torch.compiler.is_compiling()  # a trace would fix the sizes
+    while splits and x.shape[-1] > _RUN and x.shape[:-1].numel() == 1:
         x = F.pad(x, (0, -x.shape[-1] % _RUN)).unflatten(-1, (-1, _RUN)).sum(-1)
     return x.sum(-1, keepdim=True)
 

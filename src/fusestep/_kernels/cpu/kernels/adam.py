@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from ...contract import AdamEntry
 from ...noise import noise_bits, noise_key
-from ...tensor_list import AdamEntry
 from ..jobs import PIECE, AdamJob, AdamVariant
 from ..simd.access import Span, element, lane_order, narrow, widen, working_type
 from ..simd.binding import inlined
@@ -33,7 +33,7 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
 
     @inlined
     def prepare(job: AdamJob, tensor: Vec) -> tuple[AdamEntry, Constants]:
-        entry = read_entry(AdamEntry, job.plan, tensor)
+        entry = read_entry(AdamEntry, job.partition, tensor)
         t = branch(
             entry.step != 0,
             lambda: element(torch.float32, entry.step).load().to(F64) + 1.0,
@@ -60,9 +60,9 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
             return span(name).load().to(real)
 
         w = load("weight")
-        if variant.mirror_wins:
-            mirror = load("mirror")
-            w = where(widen(narrow(w, dtypes.mirror), dtypes.mirror) == mirror, w, mirror)
+        if variant.follow_rounded:
+            rounded = load("rounded")
+            w = where(widen(narrow(w, dtypes.rounded), dtypes.rounded) == rounded, w, rounded)
         # Decay of 0 is skipped, not multiplied in, so that an infinite weight stays one.
         plain = load("grad") * job.grad_factor
         g = branch(job.l2 == 0, lambda: plain, lambda: fma(w, job.l2, plain))
@@ -70,7 +70,7 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         v = fma(load("exp_avg_sq"), job.beta2, g * (1.0 - job.beta2) * g)
         peak = v if dtypes.max_exp_avg_sq is None else maximum(v, load("max_exp_avg_sq"))
         u = constants.rate * m / (sqrt(peak) + constants.eps)
-        fall = branch(job.weight_decay != 0, lambda: fma(w, constants.decay, u), lambda: u)
+        decrement = branch(job.weight_decay != 0, lambda: fma(w, constants.decay, u), lambda: u)
 
         w_noise = m_noise = v_noise = None
         if variant.stochastic:
@@ -81,26 +81,26 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         if dtypes.max_exp_avg_sq is not None:
             span("max_exp_avg_sq").store(peak, v_noise)
         if variant.write_weight:
-            span("weight").store(w - fall, w_noise)
-            if dtypes.mirror is not None:
-                span("mirror").store(w - fall)
+            span("weight").store(w - decrement, w_noise)
+            if dtypes.rounded is not None:
+                span("rounded").store(w - decrement)
         if variant.write_delta:
-            span("grad").store(-fall)
+            span("grad").store(-decrement)
 
     def kernel(memory: int) -> None:
         job, _ = read_job(memory)
-        plan = job.plan
+        partition = job.partition
         while True:
             block = claim_block(memory)
-            if block >= plan.blocks:
+            if block >= partition.blocks:
                 break
-            first = block * plan.pieces_per_block
-            tensor = tensor_holding(plan, first)
-            for piece in range(first, min(first + plan.pieces_per_block, plan.pieces)):
-                while first_piece(plan, tensor + 1) <= piece:
+            first = block * partition.pieces_per_block
+            tensor = tensor_holding(partition, first)
+            for piece in range(first, min(first + partition.pieces_per_block, partition.pieces)):
+                while first_piece(partition, tensor + 1) <= piece:
                     tensor += 1
                 entry, constants = prepare(job, tensor)
-                start = (piece - first_piece(plan, tensor)) * PIECE
+                start = (piece - first_piece(partition, tensor)) * PIECE
                 stop = min(start + PIECE, entry.numel)
                 for i in range(start, stop, LANES):
                     update(job, entry, constants, i, stop)

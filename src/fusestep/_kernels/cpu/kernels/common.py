@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numba.extending import register_jitable
 
-from ..jobs import BAD_LABEL, ListPlan
+from ..jobs import BAD_LABEL, Partition
 from ..simd.access import element, fetch_and_increment, read_record
 from ..simd.binding import inlined
 from ..simd.vector import F64, Vec, full
@@ -34,21 +34,21 @@ def report_bad_label(results: Vec) -> None:
 
 
 @inlined
-def first_piece(plan: ListPlan, tensor: Vec) -> Vec:
-    return element(torch.int64, plan.starts, tensor).load().scalar()
+def first_piece(partition: Partition, tensor: Vec) -> Vec:
+    return element(torch.int64, partition.starts, tensor).load().scalar()
 
 
 @register_jitable(inline="always")
-def tensor_holding(plan: ListPlan, piece: int) -> int:
-    low, high = 0, plan.tensors
+def tensor_holding(partition: Partition, piece: int) -> int:
+    low, high = 0, partition.tensors
     while high - low > 1:
         middle = (low + high) >> 1
-        if first_piece(plan, middle) <= piece:
+        if first_piece(partition, middle) <= piece:
             low = middle
         else:
             high = middle
     return low
 
 
-def read_entry(record: type, plan: ListPlan, tensor: Vec) -> Any:
-    return read_record(record, plan.table + tensor * (8 * len(record_format(record))))
+def read_entry(record: type, partition: Partition, tensor: Vec) -> Any:
+    return read_record(record, partition.table + tensor * (8 * len(record_format(record))))

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from ...tensor_list import AdamEntry
-from ..jobs import ListPlan
+from ...contract import AdamEntry
+from ..jobs import Partition
 from ..simd.access import element
 from ..simd.binding import inlined
 from ..simd.vector import Vec
@@ -13,16 +13,16 @@ from .common import job_reader, read_entry
 
 
 def build(variant: None) -> Callable[[int], None]:
-    read_job = job_reader(ListPlan)
+    read_job = job_reader(Partition)
 
     @inlined
-    def advance(plan: ListPlan, tensor: Vec) -> None:
-        count = element(torch.float32, read_entry(AdamEntry, plan, tensor).step)
+    def advance(partition: Partition, tensor: Vec) -> None:
+        count = element(torch.float32, read_entry(AdamEntry, partition, tensor).step)
         count.store(count.load() + 1.0)
 
     def kernel(memory: int) -> None:
-        plan, _ = read_job(memory)
-        for tensor in range(plan.tensors):
-            advance(plan, tensor)
+        partition, _ = read_job(memory)
+        for tensor in range(partition.tensors):
+            advance(partition, tensor)
 
     return kernel

@@ -43,42 +43,51 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def shared_factor(job: LossJob) -> Vec:
         one = full(1, F64)
-        upstream = rows.scalar_or(where(job.plan.loss_per_row == 0, job.at.loss, 0), one)
-        return upstream / rows.scalar_or(job.at.divisor, one) * job.plan.logit_scale
+        upstream = rows.scalar_or(where(job.settings.loss_per_row == 0, job.at.loss, 0), one)
+        return upstream / rows.scalar_or(job.at.divisor, one) * job.settings.logit_scale
 
     @inlined
     def prepare(job: LossJob, group: Group, shared: Vec) -> Row:
-        plan = job.plan
+        settings = job.settings
         zero = full(0, F64, rows.group_rows)
         top, rest, spread = (
             zero if variant.log_prob else rows.saved(job, group, which).load().to(F64)
             for which in (TOP, REST, SPREAD)
         )
-        factor = shared * rows.per_row_factor(group, where(plan.loss_per_row == 0, 0, job.at.loss))
+        factor = shared * rows.per_row_factor(
+            group, where(settings.loss_per_row == 0, 0, job.at.loss)
+        )
         factor *= rows.per_row_factor(group, job.at.row_weight)
         label_weight = zero if variant.dense else rows.label_weight(job, group)
-        own = label_weight * plan.target_scale
-        others = where(plan.unit_mass != 0, 1.0 - own, spread)  # m - own
-        pull = branch(
-            plan.z_loss == 0,
+        own = label_weight * settings.target_scale
+        others = where(settings.unit_mass != 0, 1.0 - own, spread)  # m - own
+        z_loss_slope = branch(
+            settings.z_loss == 0,
             lambda: zero,
-            lambda: 2.0 * plan.z_loss * (top + log1p(rest, rows.real)),
+            lambda: 2.0 * settings.z_loss * (top + log1p(rest, rows.real)),
         )
         inverse = 1.0 / (1.0 + rest)
-        per_exp = (others + own + pull) * inverse
+        per_exp = (others + own + z_loss_slope) * inverse
 
         at_label = zero
         if not variant.dense:
             d, slope = depth_and_slope(job, rows.label_logit(job, group), top.to(rows.real))
             p = exp(d) * inverse
             miss = -expm1(d) if variant.log_prob else where(d == 0, rest * inverse, 1.0 - p)
-            shift = label_weight * plan.target_shift
-            at_label = factor * slope * ((others + pull) * p - own * miss - shift)
+            shift = label_weight * settings.target_shift
+            at_label = factor * slope * ((others + z_loss_slope) * p - own * miss - shift)
         if not variant.spread:
             per_exp *= factor
         top, factor, per_exp, at_label, mass, excess = (
             x.to(rows.real)
-            for x in (top, factor, per_exp, at_label, others, (pull - others * rest) * inverse)
+            for x in (
+                top,
+                factor,
+                per_exp,
+                at_label,
+                others,
+                (z_loss_slope - others * rest) * inverse,
+            )
         )
         return Row(top, factor, per_exp, at_label, rest < 0.5, mass, excess)
 
@@ -110,7 +119,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     def store_label_gradient(job: LossJob, group: Group, row: Row) -> None:
         """Where a vector holds several classes, one late store is cheaper than a test in each."""
         if not (variant.dense or rows.across):
-            offsets, size = rows.label_offsets(group, job.plan.out), variant.logits.itemsize
+            offsets, size = rows.label_offsets(group, job.settings.out), variant.logits.itemsize
             nowhere = stack_buffer(size)
             addresses = where(group.label >= 0, group.out + offsets * size, nowhere)
             scatter(variant.logits, addresses, row.at_label)
@@ -121,23 +130,23 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     def kernel(memory: int) -> None:
         job, results = read_job(memory)
-        plan, shared = job.plan, shared_factor(job)
+        settings, shared = job.settings, shared_factor(job)
         while True:
             block = claim_block(memory)
-            if block >= plan.blocks:
+            if block >= settings.blocks:
                 break
-            first = block * plan.groups_per_block
-            for number in range(first, min(first + plan.groups_per_block, plan.groups)):
+            first = block * settings.groups_per_block
+            for number in range(first, min(first + settings.groups_per_block, settings.groups)):
                 group = locate(job, number)
                 if group.any_bad_label:
                     report_bad_label(results)
                 if group.any_live:
                     row = prepare(job, group, shared)
-                    for j in range(0, plan.classes, step):
+                    for j in range(0, settings.classes, step):
                         store_gradient(job, group, j, row)
                     store_label_gradient(job, group, row)
                 else:
-                    for j in range(0, plan.classes, step):
+                    for j in range(0, settings.classes, step):
                         store_zero(job, group, j)
 
     return kernel

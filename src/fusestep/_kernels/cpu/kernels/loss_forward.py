@@ -118,7 +118,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     def store_loss(job: LossJob, group: Group, loss: Vec) -> None:
         losses = rows.per_row(group, job.at.loss)
-        branch(job.plan.loss_per_row == 0, lambda: None, lambda: losses.store(loss))
+        branch(job.settings.loss_per_row == 0, lambda: None, lambda: losses.store(loss))
 
     @inlined
     def skip(job: LossJob, group: Group) -> None:
@@ -130,18 +130,20 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     def finish(
         job: LossJob, group: Group, top: Vec, sums: Sums, log_sum: Vec, totals: Totals
     ) -> Totals:
-        plan = job.plan
+        settings = job.settings
         loss = fma(sums.spread, log_sum, -sums.spread_depth)
         share = weight = rows.per_row_factor(group, job.at.row_weight)
         if not variant.dense:
             label_weight = rows.label_weight(job, group)
             depth = rows.below_top(job, rows.label_logit(job, group), top.to(F64))[0]
-            own = label_weight * plan.target_scale
+            own = label_weight * settings.target_scale
             loss += where(own == 0, 0.0, own * (log_sum - depth))
             share = weight * label_weight
         plain, logsumexp = loss, top + log_sum
         loss = weight * branch(
-            plan.z_loss == 0, lambda: plain, lambda: plain + plan.z_loss * logsumexp * logsumexp
+            settings.z_loss == 0,
+            lambda: plain,
+            lambda: plain + settings.z_loss * logsumexp * logsumexp,
         )
         loss, share = (rows.live_only(group, x) for x in (loss, share))
 
@@ -203,15 +205,15 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     def kernel(memory: int) -> None:
         job, results = read_job(memory)
-        plan = job.plan
-        classes = plan.classes
+        settings = job.settings
+        classes = settings.classes
         while True:
             block = claim_block(memory)
-            if block >= plan.blocks:
+            if block >= settings.blocks:
                 break
             totals = no_totals()
-            first = block * plan.groups_per_block
-            for number in range(first, min(first + plan.groups_per_block, plan.groups)):
+            first = block * settings.groups_per_block
+            for number in range(first, min(first + settings.groups_per_block, settings.groups)):
                 group = locate(job, number)
                 if group.any_bad_label:
                     report_bad_label(results)
@@ -243,9 +245,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                         store_log_prob(job, group, j, top, log_sum)
 
             # Whichever thread ends last adds up the blocks, always in the same order.
-            if report(results, block, totals) == plan.blocks - 1 and not plan.loss_per_row:
+            if report(results, block, totals) == settings.blocks - 1 and not settings.loss_per_row:
                 both = no_blocks()
-                for done in range(plan.blocks):
+                for done in range(settings.blocks):
                     both = add_block(results, done, both)
                 store_reduced(job, both)
 

@@ -19,7 +19,7 @@ import torch
 from llvmlite import ir
 
 from ...contract import working_dtype
-from ...layout import Strides
+from ...tensors.layout import Strides
 from ..jobs import LossJob, LossVariant
 from ..simd.access import Pieces, Span, element, elements_by_lane, gather, lane_order, working_type
 from ..simd.maths import tanh_and_slope
@@ -84,32 +84,34 @@ class Rows:
         self._elements = elements_by_lane(self.lanes, self.paired)
 
     def locate(self, job: LossJob, number: Vec) -> Group:
-        plan, variant = job.plan, self.variant
-        line = number // plan.groups_per_line
-        inner = (number - line * plan.groups_per_line) * self.group_rows
-        outer = branch(line < plan.middle, lambda: line * 0, lambda: line // plan.middle)
-        middle = line - outer * plan.middle
+        settings, variant = job.settings, self.variant
+        line = number // settings.groups_per_line
+        inner = (number - line * settings.groups_per_line) * self.group_rows
+        outer = branch(line < settings.middle, lambda: line * 0, lambda: line // settings.middle)
+        middle = line - outer * settings.middle
 
         def start(base: Vec, strides: Strides, dtype: torch.dtype) -> Vec:
             offset = outer * strides.outer + middle * strides.middle + inner * strides.inner
             return base + offset * dtype.itemsize
 
-        first_row, rows_left = line * plan.inner + inner, plan.inner - inner
+        first_row, rows_left = line * settings.inner + inner, settings.inner - inner
         labels = Span(torch.int64, job.at.target + first_row * 8, self.group_rows, rows_left)
         given = full(0, I64) if variant.dense else labels.load()
         if not variant.dense:
-            known = where((given >= 0) & (given < plan.total_classes), given, BAD)
-            given = where((given == plan.ignore_index) & (plan.ignores != 0), IGNORED, known)
+            known = where((given >= 0) & (given < settings.total_classes), given, BAD)
+            given = where(
+                (given == settings.ignore_index) & (settings.ignores != 0), IGNORED, known
+            )
         # With several rows a group there are under 2^31 classes, and narrow lanes are cheaper.
         given = given if self.along else labels.pad(given.to(I32), IGNORED)
-        live, local = given >= 0, given - plan.first_class
-        label = where((local >= 0) & (local < plan.classes), local, -1)
+        live, local = given >= 0, given - settings.first_class
+        label = where((local >= 0) & (local < settings.classes), local, -1)
         return Group(
             first_row,
             rows_left,
-            start(job.at.logits, plan.logits, variant.logits),
-            start(job.at.target, plan.target, variant.target),
-            start(job.at.out, plan.out, variant.logits),
+            start(job.at.logits, settings.logits, variant.logits),
+            start(job.at.target, settings.target, variant.target),
+            start(job.at.out, settings.out, variant.logits),
             live,
             label,
             any_lane(live),
@@ -125,7 +127,7 @@ class Rows:
         return Span(dtype, address, self.group_rows, group.rows_left)
 
     def saved(self, job: LossJob, group: Group, which: int) -> Span:
-        return self.per_row(group, job.at.saved + job.plan.rows * (which * self.dtype.itemsize))
+        return self.per_row(group, job.at.saved + job.settings.rows * (which * self.dtype.itemsize))
 
     def per_row_factor(self, group: Group, base: Vec) -> Vec:
         """In float64; 1 if the tensor is absent."""
@@ -142,7 +144,10 @@ class Rows:
 
     def label_weight(self, job: LossJob, group: Group) -> Vec:
         """c[label] in float64; 0 if the label is not among these classes."""
-        base, index = job.at.class_weight, maximum(group.label, 0).to(I64) + job.plan.first_class
+        base, index = (
+            job.at.class_weight,
+            maximum(group.label, 0).to(I64) + job.settings.first_class,
+        )
         weight = self._one_unless(base, lambda: gather(self.dtype, base, index))
         return where(group.label >= 0, weight, 0.0)
 
@@ -157,7 +162,9 @@ class Rows:
         return where(group.label >= 0, offsets, 0)
 
     def label_logit(self, job: LossJob, group: Group) -> Vec:
-        return gather(self.variant.logits, group.logits, self.label_offsets(group, job.plan.logits))
+        return gather(
+            self.variant.logits, group.logits, self.label_offsets(group, job.settings.logits)
+        )
 
     def over_classes(self, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
         """From a vector's lanes to one number a row."""
@@ -177,20 +184,20 @@ class Rows:
 
     def first_class(self, job: LossJob, j: Vec) -> Vec:
         """A bundle's second step overlaps its first as far as it must, so none needs a mask."""
-        return maximum(j - (-job.plan.classes & (self.width - 1)), 0) if self.bundled else j
+        return maximum(j - (-job.settings.classes & (self.width - 1)), 0) if self.bundled else j
 
     def lane_classes(self, element: ir.Type = I32) -> Vec:
         """Counted from the step's first."""
         return lane_order(self.lanes, self.paired, element) & (self.width - 1)
 
     def logits(self, job: LossJob, group: Group, j: Vec) -> Span | Pieces:
-        return self._place(job, group, j, self.variant.logits, group.logits, job.plan.logits)
+        return self._place(job, group, j, self.variant.logits, group.logits, job.settings.logits)
 
     def target(self, job: LossJob, group: Group, j: Vec) -> Span | Pieces:
-        return self._place(job, group, j, self.variant.target, group.target, job.plan.target)
+        return self._place(job, group, j, self.variant.target, group.target, job.settings.target)
 
     def out(self, job: LossJob, group: Group, j: Vec) -> Span | Pieces:
-        return self._place(job, group, j, self.variant.logits, group.out, job.plan.out)
+        return self._place(job, group, j, self.variant.logits, group.out, job.settings.out)
 
     def _place(
         self, job: LossJob, group: Group, j: Vec, dtype: torch.dtype, base: Vec, strides: Strides
@@ -202,19 +209,19 @@ class Rows:
             return Pieces(dtype, starts, self.first_class(job, j), self.width, self.paired)
         across, strided = self.across, self.variant.strided
         address = base + (j * strides.classes if across or strided else j) * dtype.itemsize
-        count = group.rows_left if across else job.plan.classes - j
+        count = group.rows_left if across else job.settings.classes - j
         stride = (strides.inner if across else strides.classes) if strided else None
         return Span(dtype, address, self.lanes, count, stride, self.paired)
 
     def prefetch(self, job: LossJob, group: Group, j: Vec, *, out: bool = False) -> None:
         """Fetch a vector's worth of the rows that are yet to come."""
-        variant, plan = self.variant, job.plan
+        variant, settings = self.variant, job.settings
         if not variant.strided:
-            self._prefetch(group.logits, variant.logits, plan.logits, j)
+            self._prefetch(group.logits, variant.logits, settings.logits, j)
             if variant.dense and not self.along:
-                self._prefetch(group.target, variant.target, plan.target, j)
+                self._prefetch(group.target, variant.target, settings.target, j)
             if out:
-                self._prefetch(group.out, variant.logits, plan.out, j)
+                self._prefetch(group.out, variant.logits, settings.out, j)
 
     def _prefetch(self, base: Vec, dtype: torch.dtype, strides: Strides, j: Vec) -> None:
         if self.across:
@@ -227,7 +234,7 @@ class Rows:
         """`filler` in the lanes that are not this step's classes. Spare rows need no such care."""
         if self.across:
             return x
-        own = job.plan.classes - j
+        own = job.settings.classes - j
         if self.bundled:
             own = self.first_class(job, j + self.width)
         x = x.broadcast(self.lanes)
@@ -241,14 +248,14 @@ class Rows:
 
     def spread_target(self, job: LossJob, group: Group, j: Vec) -> Vec:
         """q, but for an index target's own term."""
-        plan = job.plan
-        q = full(1, self.real) * plan.target_shift
+        settings = job.settings
+        q = full(1, self.real) * settings.target_shift
         if self.variant.dense:
-            q = fma(self.target(job, group, j).load().to(self.real), plan.target_scale, q)
+            q = fma(self.target(job, group, j).load().to(self.real), settings.target_scale, q)
         if self.variant.class_weight:
             first = self.first_class(job, j)
-            weights = element(self.dtype, job.at.class_weight, plan.first_class + first)
-            present = plan.classes - j if self.along else None
+            weights = element(self.dtype, job.at.class_weight, settings.first_class + first)
+            present = settings.classes - j if self.along else None
             loaded = weights._replace(lanes=self.width, present=present).load()
             q *= loaded.shuffle([index % self.width for index in self._elements])
         return q
@@ -257,19 +264,19 @@ class Rows:
 
     def scale(self, job: LossJob, x: Vec) -> Vec:
         """The part of the transform that can change which logit is largest."""
-        return x * (job.plan.logit_scale / job.plan.softcap) if self.variant.scaled else x
+        return x * (job.settings.logit_scale / job.settings.softcap) if self.variant.scaled else x
 
     def cap(self, job: LossJob, scaled: Vec) -> tuple[Vec, Operand]:
         """z, and the softcap's slope there."""
         if not self.variant.softcap:
             return scaled, 1.0
         tanh, slope = tanh_and_slope(scaled)
-        return tanh * job.plan.softcap, slope
+        return tanh * job.settings.softcap, slope
 
     def below_top(self, job: LossJob, x: Vec, top: Vec) -> tuple[Vec, Operand]:
         """z - top, and the softcap's slope."""
         z, slope = self.cap(job, self.scale(job, x))
-        return maximum(z - top, job.plan.floor) if self.variant.floor else z - top, slope
+        return maximum(z - top, job.settings.floor) if self.variant.floor else z - top, slope
 
     def lowest(self) -> Vec:
         return full(-math.inf, self.real, self.lanes)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..jobs import PIECE, ListPlan
+from ..jobs import PIECE, Partition
 from ..simd.access import Span, element
 from ..simd.binding import inlined
 from ..simd.vector import F64, Vec, fma, fold, full
@@ -25,11 +25,11 @@ class Entry(NamedTuple):
 
 
 def build(dtype: torch.dtype) -> Callable[[int], None]:
-    read_job = job_reader(ListPlan)
+    read_job = job_reader(Partition)
 
     @inlined
-    def entry_of(plan: ListPlan, tensor: Vec) -> Entry:
-        return read_entry(Entry, plan, tensor)
+    def entry_of(partition: Partition, tensor: Vec) -> Entry:
+        return read_entry(Entry, partition, tensor)
 
     @inlined
     def zeros() -> Vec:
@@ -46,19 +46,19 @@ def build(dtype: torch.dtype) -> Callable[[int], None]:
         element(torch.float64, results, block).store(fold(sums, operator.add))
 
     def kernel(memory: int) -> None:
-        plan, results = read_job(memory)
+        partition, results = read_job(memory)
         while True:
             block = claim_block(memory)
-            if block >= plan.blocks:
+            if block >= partition.blocks:
                 break
-            first = block * plan.pieces_per_block
-            tensor = tensor_holding(plan, first)
+            first = block * partition.pieces_per_block
+            tensor = tensor_holding(partition, first)
             sums = zeros()
-            for piece in range(first, min(first + plan.pieces_per_block, plan.pieces)):
-                while first_piece(plan, tensor + 1) <= piece:
+            for piece in range(first, min(first + partition.pieces_per_block, partition.pieces)):
+                while first_piece(partition, tensor + 1) <= piece:
                     tensor += 1
-                entry = entry_of(plan, tensor)
-                start = (piece - first_piece(plan, tensor)) * PIECE
+                entry = entry_of(partition, tensor)
+                start = (piece - first_piece(partition, tensor)) * PIECE
                 stop = min(start + PIECE, entry.numel)
                 for i in range(start, stop, LANES):
                     sums = accumulate(entry, i, stop, sums)

@@ -193,13 +193,6 @@ def call(intrinsic: str, *operands: Operand) -> Vec:
     return Vec(result, vectors[0].weak)
 
 
-def call_c(function: Vec, *addresses: Vec) -> None:
-    """Call the C function at an address, on pointers."""
-    signature = ir.FunctionType(ir.VoidType(), [I64] * len(addresses))
-    target = builder().inttoptr(function.lane(), signature.as_pointer())
-    builder().call(target, [address.lane() for address in addresses])
-
-
 def fma(a: Operand, b: Operand, c: Operand) -> Vec:
     """a * b + c: one rounding where the target has the instruction, two where not."""
     return call("fmuladd", a, b, c)

@@ -1,4 +1,4 @@
-"""A call like an earlier one skips the checks. Whatever differs must still be seen."""
+"""Calls that differ in little, one after another: nothing of one may carry into the next."""
 
 import pytest
 import torch
@@ -83,6 +83,20 @@ def test_bad_arguments_are_still_named(seen):
     y.untyped_storage().resize_(40)
     with pytest.raises(ValueError, match="target needs 48 bytes"):
         cross_entropy(x, y)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["input", "target", "weight", "sample_weight", "normalizer"])
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_a_nested_tensor_is_refused(seen, name, layout):
+    arguments = {"input": seen[0], "target": seen[1], "normalizer": torch.ones(1)}
+    arguments |= {"weight": torch.ones(6), "sample_weight": torch.ones(6)}
+    cross_entropy(**arguments)
+    arguments[name] = torch.nested.nested_tensor([arguments[name].detach()], layout=layout)
+    with pytest.raises(TypeError, match=f"^{name} is sparse or nested"):
+        cross_entropy(**arguments)
+    with pytest.raises(TypeError, match=f"^{name} is sparse or nested"):
+        linear_cross_entropy(linear_weight=torch.eye(6), **arguments)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,20 +1,19 @@
 """The losses on DTensors: each rank runs the kernels on its own rows and classes."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._dtensor import is_dtensor, shard_box
-from .._kernels.contract import LossInputs, LossOutputs, LossSpec, row_shape, working_dtype
-from .dispatch import fused_loss
-from .gradient import backward_by_kernel, kernel_ready
-from .linear_chunks import Head
-from .linear_function import fused_linear_loss
-from .modes import any_requires_grad
-from .row_weights import mean_divisor, reduced
-from .stats import LossStats, stats_of
-from .vocabulary_shards import forward_over_shards
+from ..._dtensor import is_dtensor, whole
+from ..._kernels.contract import LossInputs, LossSpec, row_shape, working_dtype
+from ..._torch import not_compiled, shard_box
+from ..cross_entropy_rows import CrossEntropy, fused_cross_entropy
+from ..linear.driver import Chunked
+from ..modes import Tensors, any_requires_grad
+from ..row_weights import mean_divisor
 
 
 class _Rows:
@@ -22,7 +21,7 @@ class _Rows:
 
     def __init__(self, mesh: Any, placements: list[Any], shape: Any, class_axis: int | None):
         self.mesh, self.placements, self.shape = mesh, placements, torch.Size(shape)
-        self.group = None if class_axis is None else mesh.get_group(class_axis)
+        self.group = "" if class_axis is None else mesh.get_group(class_axis).group_name
 
     def local(self, tensor: Any, placements: list[Any] | None = None) -> Any:
         """This rank's part. An ordinary tensor is taken to be the whole, on every rank."""
@@ -30,7 +29,7 @@ class _Rows:
             return None
         return spread(tensor, self.mesh, placements or self.placements).to_local()
 
-    def whole(self, local: Tensor) -> Any:
+    def distributed(self, local: Tensor) -> Any:
         from torch.distributed.tensor import DTensor
 
         stride = torch.empty(self.shape, device="meta").stride()
@@ -45,21 +44,30 @@ class _Rows:
                 term = _SumOverRanks.apply(term, self.mesh.get_group(axis))
         return term
 
-    def divisor(
-        self, inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None
-    ) -> Tensor | None:
-        """The divisor that makes this rank's mean its term of the whole mean."""
-        if spec.reduction != "mean" or normalizer is not None:
-            return _full(normalizer)
-        return self.total(mean_divisor(inputs, spec)).to(working_dtype(inputs.logits.dtype))
+    def local_arguments(
+        self, logits: Tensor, others: Tensors, spec: LossSpec, dense_placements: list[Any]
+    ) -> tuple[Any, ...]:
+        """This rank's target and weights, and a divisor that makes its mean a term of the whole."""
+        target, class_weight, row_weight, normalizer = others
+        if any_requires_grad(others[:3]):
+            raise NotImplementedError(
+                "with DTensors, target, weight and sample_weight cannot require a gradient: "
+                "detach them"
+            )
+        target = self.local(target, dense_placements if target.is_floating_point() else None)
+        local = (target, whole(class_weight), self.local(row_weight))
+        if spec.reduction == "mean" and normalizer is None:
+            divisor = self.total(mean_divisor(LossInputs(logits, *local), spec))
+            normalizer = divisor.to(working_dtype(logits.dtype))
+        return *local, whole(normalizer)
 
-    def finish(self, loss: Tensor, stats: LossStats | None, spec: LossSpec) -> tuple[Any, Any]:
+    def finish(self, outputs: list[Tensor], spec: LossSpec) -> list[Any]:
         from torch.distributed.tensor import Replicate
 
-        stats = stats and LossStats(*map(self.whole, stats))
         if spec.reduction == "none":
-            return self.whole(loss), stats
-        return spread(self.total(loss), self.mesh, [Replicate()] * self.mesh.ndim), stats
+            return list(map(self.distributed, outputs))
+        loss = spread(self.total(outputs[0]), self.mesh, [Replicate()] * self.mesh.ndim)
+        return [loss, *map(self.distributed, outputs[1:])]
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -103,43 +111,18 @@ def _axis_splitting(placements: list[Any], dim: int) -> int | None:
     return max((axis for axis, p in enumerate(placements) if p.is_shard(dim)), default=None)
 
 
-def _full(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+def _on_shard(loss: CrossEntropy, rows: _Rows, tensor: Any, axis: int) -> CrossEntropy:
+    """For this rank's classes, which `tensor` has on `axis`."""
+    first, total = shard_box(tensor)[1][axis], tensor.shape[axis]
+    spec = loss.spec._replace(first_class=first, total_classes=total)
+    return CrossEntropy(spec, loss.stats, rows.group)
 
 
-def _refuse_other_gradients(inputs: LossInputs) -> None:
-    if any_requires_grad(*inputs[1:]):
-        raise NotImplementedError(
-            "with DTensors, target, weight and sample_weight cannot require a gradient: detach them"
-        )
-
-
-class _ShardedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: tuple[Any, ...]) -> Tensor:
-        inputs, ctx.spec, group, stats, ctx.inplace, results = call
-        inputs = kernel_ready(inputs)
-        results.append(forward_over_shards(inputs, ctx.spec, group, stats))
-        ctx.save_for_backward(*inputs, results[0].saved)
-        return results[0].loss
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("create_graph is not supported for sharded classes")
-        *tensors, saved = ctx.saved_tensors
-        inputs = LossInputs(*tensors)
-        return backward_by_kernel(inputs, ctx.spec, saved, upstream, None, ctx.inplace), None
-
-
-@torch._disable_dynamo
-def distributed_loss(
-    inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None, stats: bool, inplace: bool
-) -> tuple[Any, LossStats | None]:
+@not_compiled
+def sharded_cross_entropy(loss: CrossEntropy, tensors: Tensors, inplace: bool) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
-    _refuse_other_gradients(inputs)
-    logits: Any = inputs.logits
+    logits, spec = tensors[0], loss.spec
     if not is_dtensor(logits):
         raise TypeError("input is an ordinary tensor but another argument is a DTensor")
     placements = _plain_shards(logits, logits.device_mesh)
@@ -154,36 +137,22 @@ def distributed_loss(
         for p in placements
     ]
     rows = _Rows(logits.device_mesh, row_placements, row_shape(logits.shape, spec.dim), class_axis)
-    local = LossInputs(
-        logits.to_local(),
-        rows.local(inputs.target, placements if inputs.target.is_floating_point() else None),
-        _full(inputs.class_weight),
-        rows.local(inputs.row_weight),
+    local = logits.to_local()
+    others = rows.local_arguments(local, tensors[1:], spec, placements)
+    outputs = fused_cross_entropy(
+        _on_shard(loss, rows, logits, spec.dim), (local, *others), inplace
     )
-    divisor = rows.divisor(local, spec, normalizer)
-    if class_axis is None:
-        outputs = fused_loss(local, spec, divisor, stats=stats, inplace=inplace)
-        loss = outputs.loss
-    else:
-        shard = spec._replace(
-            first_class=shard_box(logits)[1][spec.dim], total_classes=logits.shape[spec.dim]
-        )
-        results: list[LossOutputs] = []
-        loss = _ShardedLoss.apply(local.logits, (local, shard, rows.group, stats, inplace, results))
-        loss, outputs = reduced(loss, spec, divisor), results[0]
-    return rows.finish(loss, stats_of(outputs) if stats else None, spec)
+    return rows.finish(outputs, spec)
 
 
-@torch._disable_dynamo
-def distributed_linear_loss(
-    head: Head, inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None, stats: bool
-) -> tuple[Any, LossStats | None]:
-    """`inputs.logits` is the hidden state. The results are DTensors if it is one."""
+@not_compiled
+def sharded_linear_cross_entropy(
+    run: Callable[..., list[Tensor]], loss: Chunked[CrossEntropy], tensors: Tensors
+) -> list[Any]:
+    """`run` takes ordinary tensors. The results are DTensors if the hidden state is one."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    _refuse_other_gradients(inputs)
-    hidden: Any = inputs.logits
-    weight: Any = head.weight
+    (hidden, weight, bias), spec = tensors[:3], loss.rows.spec
     if not (is_dtensor(hidden) or is_dtensor(weight)):
         raise TypeError("input and linear_weight are ordinary tensors, but another is a DTensor")
     mesh = (weight if is_dtensor(weight) else hidden).device_mesh
@@ -201,19 +170,13 @@ def distributed_linear_loss(
     # Ranks with different rows each hold a term of the head's gradient.
     head_grads = with_classes(0, [Partial() if p.is_shard() else p for p in row_placements])
     weight = spread(weight, mesh, with_classes(0, replicated))
-    bias = None if head.bias is None else spread(head.bias, mesh, weight.placements)
-    head = head._replace(
-        weight=weight.to_local(grad_placements=head_grads),
-        bias=None if bias is None else bias.to_local(grad_placements=head_grads),
-        group="" if rows.group is None else rows.group.group_name,
-    )
-    dense = inputs.target.is_floating_point()
-    local = LossInputs(
-        rows.local(hidden),
-        rows.local(inputs.target, with_classes(hidden.ndim - 1, row_placements) if dense else None),
-        _full(inputs.class_weight),
-        rows.local(inputs.row_weight),
-    )
-    shard = spec._replace(first_class=shard_box(weight)[1][0], total_classes=len(weight))
-    results = fused_linear_loss(head, local, shard, rows.divisor(local, spec, normalizer), stats)
-    return rows.finish(*results, spec) if is_dtensor(hidden) else results
+    bias = None if bias is None else spread(bias, mesh, weight.placements)
+    head = [None if t is None else t.to_local(grad_placements=head_grads) for t in (weight, bias)]
+    local = rows.local(hidden)
+    blank = local.new_empty((*local.shape[:-1], 0), dtype=loss.dtype)
+    others = rows.local_arguments(blank, tensors[3:], spec, with_classes(spec.dim, row_placements))
+    widest = 0 if class_axis is None else -(-len(weight) // mesh.size(class_axis))
+    shard = _on_shard(loss.rows, rows, weight, 0)
+    loss = replace(loss, rows=shard, group=rows.group, widest_shard=widest)
+    outputs = run(loss, (local, *head, *others))
+    return rows.finish(outputs, spec) if is_dtensor(hidden) else outputs

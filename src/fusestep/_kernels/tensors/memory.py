@@ -15,45 +15,61 @@ def span(tensor: Tensor) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def resolved(tensor: Tensor) -> Tensor:
-    """With its values in memory: torch may only mark a tensor as negated, or as all zeros."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """Its first address, and the one after its last."""
+    return tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.itemsize
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that keeps its values elsewhere, and handles each op itself."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def require_memory(name: str, tensor: Tensor) -> None:
     """Raise unless every element of `tensor` lies in real, allocated memory."""
-    try:  # the usual case, in the fewest calls
-        if (
-            type(tensor) in PLAIN_TYPES
-            and tensor.is_contiguous()
-            and not tensor.storage_offset()
-            and tensor.data_ptr()
-            and tensor.untyped_storage().nbytes() >= tensor.nbytes
-        ):
-            return
-    except RuntimeError:
-        pass
     if tensor.layout is not torch.strided or tensor.is_nested:
         found = "a nested tensor" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense (strided) tensor, got {found}")
-    if tensor.is_meta:
-        raise ValueError(f"{name} is on the meta device: expected a tensor that holds data")
-    if type(tensor) not in PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(
-        torch._C.DispatchKey.Python
-    ):
+    if is_wrapper(tensor):
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, which has no memory of its own: "
             "expected an ordinary tensor"
         )
-    elements = span(tensor)
-    if elements:
-        needed = (tensor.storage_offset() + elements) * tensor.element_size()
-        held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
-        if held < needed:
-            raise ValueError(
-                f"{name} needs {needed} bytes of storage but has {held}: "
-                "its memory was freed (as FSDP does outside a module's forward)"
-            )
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device: expected a tensor that holds data")
+    if not _has_values(name, tensor):
+        raise ValueError(f"{name} is only marked as zeros, and has no memory: clone it first")
+
+
+def readable(name: str, tensor: Tensor, *, strided: bool = False) -> Tensor:
+    """A strided tensor's values in real memory; contiguous, unless they may be `strided`."""
+    if tensor.is_neg() or not _has_values(name, tensor):
+        tensor = tensor.clone()
+        require_memory(name, tensor)
+    return tensor if strided else tensor.contiguous()
+
+
+def _has_values(name: str, tensor: Tensor) -> bool:
+    """False if there is no address. torch only marks some zeros: the derivative of `sgn`, say."""
+    before, held = tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    before = before and before * tensor.itemsize
+    own = tensor.nbytes if tensor.is_contiguous() else span(tensor) * tensor.itemsize
+    if own and held < before + own:
+        raise ValueError(
+            f"{name} needs {before + own} bytes of storage but has {held}: "
+            "its memory was freed (as FSDP does outside a module's forward)"
+        )
+    return not own or tensor.data_ptr() != before
+
+
+def require_writable(name: str, tensor: Tensor) -> None:
+    if may_overlap(tensor):
+        raise ValueError(
+            f"{name} has elements that share memory (strides {tensor.stride()}), "
+            "so it cannot be updated in place: clone it first"
+        )
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{name} was made in inference mode: it cannot be updated")
 
 
 def _axes_by_stride(tensor: Tensor) -> list[tuple[int, int]]:
@@ -87,7 +103,7 @@ def same_order(a: Tensor, b: Tensor) -> bool:
 def require_disjoint(tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Raise if two of these tensors, all about to be written, share memory."""
     extents = sorted(
-        (str(t.device), t.data_ptr(), t.data_ptr() + span(t) * t.element_size(), index, name, t)
+        (str(t.device), *extent(t), index, name, t)
         for index, (name, t) in enumerate(tensors)
         if t.numel()
     )
@@ -107,7 +123,7 @@ def _share_bytes(first: Tensor, second: Tensor) -> bool:
     if is_dense(first) and is_dense(second):
         return True
     start = first.data_ptr()
-    stop = max(t.data_ptr() + span(t) * t.element_size() for t in (first, second))
+    stop = max(extent(t)[1] for t in (first, second))
     marks = torch.zeros(stop - start, dtype=torch.bool, device="cpu")
 
     def bytes_of(t: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .contract import row_shape
+from ..contract import row_shape
 from .memory import may_overlap
+from .pages import fresh_like
 
 ROW_AXES = 3
 
@@ -65,7 +66,7 @@ def arrange(
     dense = target.dtype is not torch.int64
     result = None
     if out:
-        result = logits if inplace and not may_overlap(logits) else torch.empty_like(logits)
+        result = logits if inplace and not may_overlap(logits) else fresh_like(logits)
     layout = _merge_axes(
         logits.shape,
         dim,

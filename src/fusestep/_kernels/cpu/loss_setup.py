@@ -1,4 +1,4 @@
-"""All that a cross-entropy launch needs and that follows from its tensors' form alone."""
+"""Chooses a cross-entropy kernel and its blocks: a pure function of shapes and options."""
 
 import functools
 import os
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..contract import LossInputs, LossSpec, working_dtype
-from ..layout import Layout, arrange
-from ..pages import HUGE_PAGE
+from ..contract import LossSpec
+from ..tensors.layout import Layout
+from ..tensors.pages import HUGE_PAGE
 from .build import Kernel, kernel
-from .jobs import BLOCK_TOTALS, LossPlan, LossVariant
+from .jobs import LossSettings, LossVariant
 from .threads import pack
 
 BLOCK_ELEMENTS = 1 << 15  # enough to pay for waking a thread
@@ -22,31 +22,17 @@ FORWARD_BUNDLES = ((range(2, 24), 2), (range(24, 128), 4), (range(128, 1025), 8)
 BACKWARD_BUNDLES = ((range(2, 4), 2), (range(4, 128), 4), (range(128, 1025), 8))
 LONGEST_GATHERED_ROW = 128
 
-_LABELS = torch.empty(0, dtype=torch.int64, device="meta")
-
-Shape = tuple[int, ...]
-Allocation = tuple[Shape, Shape, torch.dtype]  # shape, strides and dtype
-
 
 class Request(NamedTuple):
     spec: LossSpec
-    shape: Shape
-    logits_strides: Shape
+    layout: Layout
     logits_dtype: torch.dtype
-    target_strides: Shape
     target_dtype: torch.dtype
     class_weight: bool
     per_row: bool  # the loss; for backward, the upstream gradient
     log_prob: bool
     stats: bool = False
     backward: bool = False
-    inplace: bool = False
-
-    @staticmethod
-    def of(inputs: LossInputs, spec: LossSpec, *, per_row: bool, log_prob: bool) -> "Request":
-        logits, target, class_weight, _ = inputs
-        forms = logits.shape, logits.stride(), logits.dtype, target.stride(), target.dtype
-        return Request(spec, *forms, class_weight is not None, per_row, log_prob)
 
     @property
     def writes(self) -> bool:
@@ -54,23 +40,15 @@ class Request(NamedTuple):
         return self.backward or self.log_prob
 
 
-class Launch(NamedTuple):
-    request: Request
+class Setup(NamedTuple):
     kernel: Kernel
-    plan: bytes
+    settings: bytes
     blocks: int
-    results: int
-    copies: bool  # the logits and the target must first be made contiguous
-    overwrites: bool  # the logits, or their copy, with the output
-    huge_pages: bool
-    out: Allocation | None
-    saved: Allocation
-    loss: Allocation
-    entropy: Allocation
 
 
-def _vector_shape(request: Request, layout: Layout, dense: bool) -> tuple[int, int, bool]:
+def _vector_shape(request: Request, dense: bool) -> tuple[int, int, bool]:
     """The variant's (lanes, width, strided)."""
+    layout = request.layout
     operands = [layout.logits] + [layout.target] * dense + [layout.out] * request.writes
     lanes = 16 if request.logits_dtype is torch.float64 else 32
     classes_adjacent = all(strides.classes == 1 for strides in operands)
@@ -86,13 +64,13 @@ def _vector_shape(request: Request, layout: Layout, dense: bool) -> tuple[int, i
     return (lanes, lanes, False) if classes_adjacent else (lanes // 4, lanes // 4, True)
 
 
-def _variant(request: Request, layout: Layout) -> LossVariant:
+def _variant(request: Request) -> LossVariant:
     spec, dense = request.spec, request.target_dtype is not torch.int64
-    spread = dense or spec.target_shift != 0
+    spread = dense or spec.smoothing != 0
     return LossVariant(
         request.logits_dtype,
         request.target_dtype,
-        *_vector_shape(request, layout, dense),
+        *_vector_shape(request, dense),
         spread=spread,
         class_weight=spread and request.class_weight,
         scaled=spec.logit_scale != 1 or spec.softcap is not None,
@@ -103,8 +81,8 @@ def _variant(request: Request, layout: Layout) -> LossVariant:
     )
 
 
-def _plan(request: Request, layout: Layout, variant: LossVariant) -> LossPlan:
-    spec = request.spec
+def _settings(request: Request, variant: LossVariant) -> LossSettings:
+    spec, layout = request.spec, request.layout
     groups_per_line = -(-layout.inner // variant.group_rows)
     groups = layout.outer * layout.middle * groups_per_line
     group_elements = layout.classes * variant.group_rows
@@ -112,7 +90,7 @@ def _plan(request: Request, layout: Layout, variant: LossVariant) -> LossPlan:
     if request.writes:
         whole_pages = HUGE_PAGES_A_BLOCK * HUGE_PAGE // (group_elements * variant.logits.itemsize)
         groups_per_block = max(groups_per_block, min(whole_pages, groups // FEWEST_BLOCKS))
-    return LossPlan(
+    return LossSettings(
         middle=layout.middle,
         inner=layout.inner,
         classes=layout.classes,
@@ -131,7 +109,7 @@ def _plan(request: Request, layout: Layout, variant: LossVariant) -> LossPlan:
         total_classes=spec.total_classes or layout.classes,
         unit_mass=spec.unit_mass,
         target_scale=spec.target_scale,
-        target_shift=spec.target_shift,
+        target_shift=spec.target_shift(layout.classes),
         logit_scale=spec.logit_scale,
         softcap=spec.softcap or 1.0,
         z_loss=spec.z_loss,
@@ -140,30 +118,8 @@ def _plan(request: Request, layout: Layout, variant: LossVariant) -> LossPlan:
 
 
 @functools.lru_cache(maxsize=1024)
-def launch_for(request: Request) -> Launch:
-    def stand_in(strides: Shape, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(request.shape, strides, dtype=dtype, device="meta")
-
-    logits = stand_in(request.logits_strides, request.logits_dtype)
-    dense = request.target_dtype is not torch.int64
-    target = stand_in(request.target_strides, request.target_dtype) if dense else _LABELS
-    layout, read_logits, read_target, out = arrange(
-        logits, target, request.spec.dim, out=request.writes, inplace=request.inplace
-    )
-    variant = _variant(request, layout)
-    plan, real = _plan(request, layout, variant), working_dtype(logits.dtype)
-    per_row = layout.row_shape, torch.empty(layout.row_shape, device="meta").stride(), real
-    return Launch(
-        request,
-        kernel("loss_backward" if request.backward else "loss_forward", variant),
-        pack(plan),
-        plan.blocks,
-        results=BLOCK_TOTALS + 2 * plan.blocks,
-        copies=read_logits is not logits or read_target is not target,
-        overwrites=out is read_logits,
-        huge_pages=out is not None and out is not read_logits and out.nbytes > HUGE_PAGE,
-        out=None if out is None else (tuple(out.shape), out.stride(), out.dtype),
-        saved=((3, layout.rows), (layout.rows, 1), real),
-        loss=per_row if request.per_row else ((), (), real),
-        entropy=per_row,
-    )
+def setup_for(request: Request) -> Setup:
+    variant = _variant(request)
+    settings = _settings(request, variant)
+    name = "loss_backward" if request.backward else "loss_forward"
+    return Setup(kernel(name, variant), pack(settings), settings.blocks)

@@ -1,20 +1,22 @@
 """Cross-entropy when each rank holds some of the classes. Ranks exchange a few numbers a row."""
 
 import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._kernels import backend_for
-from .._kernels.contract import LossInputs, LossOutputs, LossSpec
-from .row_weights import label_weights, live_rows
+from ..._kernels import backend_for
+from ..._kernels.contract import LossInputs, LossOutputs, LossSpec
+from ..._torch import process_group
+from ..row_weights import label_weights, live_rows, reduced
 
 
-def forward_over_shards(inputs: LossInputs, spec: LossSpec, group: Any, stats: bool) -> LossOutputs:
-    """The whole rows' losses, unreduced, and the `saved` that this shard's backward needs."""
-    logits, target, class_weight, row_weight = inputs
+def forward_over_shards(
+    inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None, stats: bool, group_name: str
+) -> LossOutputs:
+    """The whole rows' loss, and what this shard's backward needs. A mean needs its `normalizer`."""
+    (logits, target, class_weight, row_weight), group = inputs, process_group(group_name)
     local_spec = spec._replace(reduction="none", z_loss=0.0)
     local = backend_for(logits.device).loss_forward(
         inputs._replace(row_weight=None), local_spec, stats=stats
@@ -57,7 +59,9 @@ def forward_over_shards(inputs: LossInputs, spec: LossSpec, group: Any, stats: b
         return values.view_as(local.loss).to(local.loss.dtype)
 
     saved = torch.stack([top, rest, spreads.sum(0) + (owns.sum(0) - own)]).to(local.saved.dtype)
-    outputs = LossOutputs(shaped(torch.where(live, loss, 0)), saved)
+    divisor = normalizer.clone() if spec.reduction == "mean" and normalizer is not None else None
+    loss = reduced(shaped(torch.where(live, loss, 0)), spec, divisor)
+    outputs = LossOutputs(loss, saved, divisor)
     if not stats:
         return outputs
     entropies, argmaxes = shard_stats

@@ -8,28 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._dtensor import any_dtensor
-from .._kernels.contract import LossInputs, working_dtype
-from .arguments import (
-    LossOptions,
-    check_floating,
-    checked_normalizer,
-    checked_target,
-    checked_weight,
-)
+from .arguments import LossOptions, check_floating, checked_arguments
+from .autograd import with_autograd
 from .cross_entropy import call_options, cross_entropy
-from .distributed import distributed_linear_loss
-from .linear_chunks import Head
-from .linear_function import fused_linear_loss
+from .cross_entropy_rows import TENSORS, CrossEntropy
+from .linear.driver import Chunked, early_gradients
+from .linear.head import gemm_dtype
+from .sharded.dtensors import sharded_linear_cross_entropy
+from .stats import with_stats
 
-
-def gemm_dtype(input: Tensor, linear_weight: Tensor) -> torch.dtype:
-    dtype, device = torch.promote_types(input.dtype, linear_weight.dtype), input.device.type
-    if device != "cuda":
-        # Few CPUs multiply 16-bit matrices quickly, and only CUDA can sum them into float32.
-        return working_dtype(dtype)
-    if torch.is_autocast_enabled(device) and dtype is not torch.float64:
-        return torch.get_autocast_dtype(device)
-    return dtype
+_fused = with_autograd(
+    "linear_cross_entropy", Chunked[CrossEntropy], ("hidden", "head", "bias", *TENSORS[1:])
+)
 
 
 def _check_head(input: Tensor, weight: Tensor, bias: Tensor | None, scratch: int | None) -> None:
@@ -92,10 +82,10 @@ def linear_cross_entropy(
     _check_head(input, linear_weight, linear_bias, max_scratch_bytes)
     ignore_index = -100 if ignore_index is None else ignore_index
     options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    head = Head(linear_weight, linear_bias, gemm_dtype(input, linear_weight), max_scratch_bytes)
+    dtype = gemm_dtype(input, linear_weight)
     if linear_weight.ndim > 2:
         return cross_entropy(
-            _whole_logits(input, head),
+            _whole_logits(input, linear_weight, linear_bias, dtype),
             target,
             weight,
             dim=input.ndim - 1,
@@ -105,30 +95,22 @@ def linear_cross_entropy(
             **options._asdict(),
         )
 
-    rows, classes, axis = input.shape[:-1], linear_weight.shape[0], input.ndim - 1
-    labels_on_host = isinstance(target, Tensor) and target.is_cpu and not target.is_floating_point()
-    target = checked_target(
-        target, (*rows, classes), axis, None if labels_on_host else input.device
-    )
-    spec = options.spec(axis, classes, target.is_floating_point())
-    like = torch.empty(0, dtype=head.dtype, device=input.device)
-    inputs = LossInputs(
-        input,
-        target,
-        checked_weight("weight", weight, (classes,), "class", like),
-        checked_weight("sample_weight", sample_weight, rows, "row", like),
-    )
-    normalizer = checked_normalizer(normalizer, reduction, like)
-    sharded = any_dtensor(linear_weight, linear_bias, *inputs, normalizer)
-    run = distributed_linear_loss if sharded else fused_linear_loss
-    loss, stats = run(head, inputs, spec, normalizer, return_stats)
-    return (loss, stats) if return_stats else loss
+    blank = torch.empty((), dtype=dtype, device=input.device)
+    logits = blank.expand(*input.shape[:-1], linear_weight.shape[0])
+    host_labels = isinstance(target, Tensor) and target.is_cpu and not target.is_floating_point()
+    others = (target, weight, sample_weight, normalizer)
+    spec, checked = checked_arguments(logits, others, options, input.ndim - 1, host_labels)
+    rows, tensors = CrossEntropy(spec, bool(return_stats)), (input, linear_weight, linear_bias)
+    loss = Chunked(rows, dtype, max_scratch_bytes, early_gradients(rows, tensors))
+    if any_dtensor(*tensors, *checked):
+        return with_stats(sharded_linear_cross_entropy(_fused, loss, (*tensors, *checked)))
+    return with_stats(_fused(loss, (*tensors, *checked)))
 
 
-def _whole_logits(input: Tensor, head: Head) -> Tensor:
-    bias = None if head.bias is None else head.bias.flatten().to(head.dtype)
-    logits = F.linear(input.to(head.dtype), head.weight.flatten(0, -2).to(head.dtype), bias)
-    return logits.unflatten(-1, head.weight.shape[:-1])
+def _whole_logits(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    bias = None if bias is None else bias.flatten().to(dtype)
+    logits = F.linear(input.to(dtype), weight.flatten(0, -2).to(dtype), bias)
+    return logits.unflatten(-1, weight.shape[:-1])
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):

@@ -1,0 +1,1 @@
+"""DTensors, and a vocabulary that is split between ranks."""

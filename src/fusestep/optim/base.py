@@ -1,0 +1,215 @@
+"""What any fused optimizer does around its kernel: groups, clipping, loss scaling, checkpoints."""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from itertools import compress, count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .._dtensor import any_dtensor, is_dtensor, local_part
+from .._kernels.updates import Updates
+from .._torch import GradScalerProtocol, enclosing_zero_optimizer, not_compiled
+from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
+from .clipping import StepDecision, decide, global_sum_of_squares
+from .options import Group, shared_max_grad_norm
+from .slots import Format, Slot, State, checked_update, kernel_grad, known_updates
+
+
+class _Work(NamedTuple):
+    """One step's, checked. Nothing has been written yet."""
+
+    params: list[Tensor]  # those with a gradient
+    updates: list[Updates]  # for each group
+    new_states: dict[Tensor, State]
+
+
+class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
+    """`defaults` has "max_grad_norm" and "fused". A subclass supplies the next three methods."""
+
+    def _check_group(self, group: Group, *, new: bool = False) -> None:
+        """Raise unless its options are good. Those of a `new` group have met no scheduler."""
+        raise NotImplementedError
+
+    def _format(self, group: Group) -> Format:
+        raise NotImplementedError
+
+    def _update(self, group: Group, updates: Updates, decision: StepDecision) -> None:
+        raise NotImplementedError
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        self._check_group(defaults, new=True)
+        super().__init__(params, {**defaults, VERSION_KEY: FORMAT_VERSION})
+        shared_max_grad_norm(self.param_groups)
+        zero = enclosing_zero_optimizer()
+        self._zero = None if zero is None else weakref.ref(zero)
+        # Not by default: it hides skips from Accelerate, and stops Lightning from clipping.
+        float16 = any(p.dtype is torch.float16 for p in self._all_params())
+        self._unscales = bool(defaults["fused"]) or float16
+        self._slots: dict[int, Slot | None] = {}  # by the parameter's position
+        self._last = StepDecision()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_unscales": self._unscales, "_last": self._last}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.setdefault("_zero", None)
+        self._slots = {}
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        return self._last.grad_norm
+
+    @property
+    def step_skipped(self) -> Tensor:
+        return torch.tensor(False) if self._last.skip is None else self._last.skip
+
+    def _scaler_may_skip(self) -> None:
+        clips = shared_max_grad_norm(self.param_groups) is not None
+        norm = torch.tensor(math.inf) if clips else None
+        self._last = StepDecision(None, torch.tensor(True), norm)  # a step would replace it
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            group = self.param_groups[-1]
+            self._check_group(group, new=True)
+            shared_max_grad_norm([group])
+            for index, param in enumerate(group["params"]):
+                if param.requires_grad:
+                    name = f"parameter {index} of group {len(self.param_groups) - 1}"
+                    self._format(group).check_parameter(name, param)
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    @not_compiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. Returns what `closure` returns, if given."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            work = self._checked_work()
+            self._last = decision = self._decide(work)
+            if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
+                self._write(work, decision)
+        return loss
+
+    def _checked_work(self) -> _Work:
+        work, first = _Work([], [], {}), 0
+        for group in self.param_groups:
+            self._check_group(group)
+            work.updates.append(self._checked_updates(group, first, work))
+            first += len(group["params"])
+        self._require_separate(work.params, Updates.join(work.updates))
+        return work
+
+    def _checked_updates(self, group: Group, first: int, work: _Work) -> Updates:
+        """`first` is the position of the group's first parameter."""
+        members, format = group["params"], self._format(group)
+        grads = [param.grad for param in members]
+        present = [grad is not None for grad in grads]
+        positions = list(compress(count(first), present))
+        params, grads = list(compress(members, present)), list(compress(grads, present))
+        slots, states = list(map(self._slots.get, positions)), list(map(self.state.get, params))
+        work.params.extend(params)
+        if known := known_updates(format, slots, params, grads, states):
+            return known
+
+        parts, names = [], self._names()
+        for position, slot, param, grad, state in zip(
+            positions, slots, params, grads, states, strict=True
+        ):
+            update = known_updates(format, [slot], [param], [grad], [state])
+            if update is None:
+                stream, name = names[id(param)]
+                work.new_states[param] = state = format.complete(name, param, state or {})
+                update, self._slots[position] = checked_update(name, format, param, state, stream)
+            parts.append(update)
+        return Updates.join(parts)
+
+    def _names(self) -> dict[int, tuple[int, str]]:
+        """By `id`: each parameter's place in the whole optimizer, and what errors call it."""
+        given = {
+            id(param): name
+            for group in self.param_groups
+            for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
+        }
+        numbered = enumerate(map(id, self._all_params()))
+        return {key: (place, f"parameter {given.get(key, place)}") for place, key in numbered}
+
+    def _require_separate(self, params: list[Tensor], updates: Updates) -> None:
+        repeated = len(set(map(id, params))) < len(params)
+        if repeated or updates.may_share_memory():
+            known = self._names()
+            names = [known[id(param)][1] for param in params]
+            if repeated:
+                raise ValueError(
+                    f"{Counter(names).most_common(1)[0][0]} is listed twice in the optimizer, and "
+                    "would be updated twice a step: expected each parameter once"
+                )
+            updates.require_separate(names)
+
+    def _all_params(self) -> list[Tensor]:
+        """Under ZeRO, that includes the parameters that other ranks update."""
+        owner = self._zero and self._zero()
+        return [p for group in (owner or self).param_groups for p in group["params"]]
+
+    def _decide(self, work: _Work) -> StepDecision:
+        max_grad_norm = shared_max_grad_norm(self.param_groups)
+        squares, norm_dtype = None, torch.float32
+        if max_grad_norm is not None:
+            params = work.params
+            grads = [grad for updates in work.updates for grad in updates.grads]
+            if self._zero is not None:  # ZeRO runs under DDP, so this rank holds every gradient
+                params = [p for p in self._all_params() if p.grad is not None]
+                grads = [kernel_grad("a parameter", p) for p in params]
+            squares = global_sum_of_squares(params, grads) if params else torch.zeros(())
+            if any(grad.dtype is torch.float64 for grad in grads):
+                norm_dtype = torch.float64
+        loss_scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        # GradScaler gives 0 if there are no gradients.
+        overflow = local_part(overflow) if isinstance(overflow, Tensor) else None
+        return decide(squares, norm_dtype, max_grad_norm, loss_scale, overflow)
+
+    def _write(self, work: _Work, decision: StepDecision) -> None:
+        for param, state in work.new_states.items():
+            stored = self.state.setdefault(param, {})
+            stored.clear()
+            stored.update(state)
+        for group, updates in zip(self.param_groups, work.updates, strict=True):
+            self._update(group, updates, decision)
+        if any_dtensor(*work.params):  # the kernels saw only their shards
+            tensors = [t for param in work.params for t in (param, *self.state[param].values())]
+            torch.autograd.graph.increment_version(list(filter(is_dtensor, tensors)))
+
+    @not_compiled
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of this optimizer, or of its counterpart in torch.
+
+        The state keeps its precision. Options that the checkpoint lacks keep their present values.
+        If it is refused, the optimizer is left as it was.
+        """
+        state: dict[Any, State] = {}
+
+        # torch would cast the state to the parameters' dtypes, so it is given only the groups.
+        def take_state(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            with torch.no_grad():
+                found, groups = read_checkpoint(
+                    checkpoint, self.param_groups, self._check_group, self._format
+                )
+            state.update(found)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
+        ):
+            super().load_state_dict(state_dict)

@@ -1,0 +1,94 @@
+"""Results alone would not show a call that fell back on plain torch, or on a slow layout."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import fusestep
+from fusestep._kernels import updates
+from fusestep._kernels.cpu import cross_entropy as launcher
+from fusestep._kernels.cpu import loss_setup
+from fusestep._kernels.cpu.build import compile_kernel, instruction_set
+from fusestep.optim import slots
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+def under_a_mode(function):
+    def run(*arguments):
+        with FlopCounterMode(display=False):
+            return function(*arguments)
+
+    return run
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled, under_a_mode], ids=["eager", "op", "mode"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: fusestep.cross_entropy(x, y, z_loss=0.1, normalizer=3),
+        lambda x, y: fusestep.cross_entropy(x, F.one_hot(y, 9).float()),
+        lambda x, y: fusestep.linear_cross_entropy(x, torch.eye(9), y),
+        lambda x, y: fusestep.paddle.cross_entropy(x, y),
+    ],
+    ids=["labels", "dense", "linear", "paddle"],
+)
+def test_a_loss_is_one_kernel_each_way(backend, kernel_calls, loss, wrap):
+    torch.compiler.reset()
+    assert fusestep.paddle  # imported before it is traced
+    wrap(loss)(torch.randn(5, 9, requires_grad=True), torch.arange(5)).backward()
+    assert kernel_calls == [(backend, "loss_forward"), (backend, "loss_backward")]
+
+
+@pytest.mark.parametrize(
+    ("x", "classes_a_vector", "strided"),
+    [
+        (torch.zeros(9, 5000), 32, False),
+        (torch.zeros(9, 500), 8, False),
+        (torch.zeros(9, 50), 4, False),
+        (torch.zeros(2, 21, 9), 1, False),
+        (torch.zeros(9, 100)[:, ::2], 1, True),
+    ],
+)
+def test_each_layout_gets_its_kind_of_vector(monkeypatch, x, classes_a_vector, strided):
+    variants = []
+
+    def setup_for(request):
+        variants.append(loss_setup._variant(request))
+        return loss_setup.setup_for(request)
+
+    monkeypatch.setattr(launcher, "setup_for", setup_for)
+    fusestep.cross_entropy(x, torch.zeros_like(x[:, 0]).long())
+    assert [(v.width, v.strided) for v in variants] == [(classes_a_vector, strided)]
+
+
+def test_the_kernels_use_the_widest_registers():
+    register = {"AVX-512": "zmm", "AVX2": "ymm"}.get(instruction_set().split()[0])
+    if register is None:
+        pytest.skip("reads x86 assembly")
+    variant = loss_setup.LossVariant(torch.float32, torch.int64, 32, 32, *[False] * 8)
+    for name in ("loss_forward", "loss_backward"):
+        lines = compile_kernel(name, variant, f"widest_{name}")._library.get_asm_str().splitlines()
+        assert sum("vfmadd" in line and register in line for line in lines) >= 8
+
+
+def test_a_step_is_one_launch_and_checks_each_parameter_in_full_once(kernel_calls, monkeypatch):
+    described = []
+
+    def describe(tensors, names, *others):
+        described.append(names["weight"])
+        return updates.describe(tensors, names, *others)
+
+    monkeypatch.setattr(slots, "describe", describe)
+    monkeypatch.setattr(updates, "_staged", None)
+    params = [torch.randn(3, 5), torch.randn(5, 3).t(), torch.randn(7), torch.randn(2).cfloat()]
+    optimizer = fusestep.AdamW(params, max_grad_norm=1.0)
+    for step in range(8):
+        for index, param in enumerate(params):
+            param.grad = None if index == step % 4 else torch.randn_like(param)
+        optimizer.step()
+    assert sorted(described) == [f"parameter {index}" for index in range(4)]
+    assert kernel_calls == [("cpu", "sum_of_squares"), ("cpu", "adam")] * 8
