@@ -7,6 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
+import fusestep
 from fusestep._kernels import BACKENDS, use_backend
 
 
@@ -27,6 +28,14 @@ def backend(request):
                 yield request.param
         else:
             yield request.param
+
+
+@pytest.fixture
+def no_kept_buffers():
+    """torch's profiler sees only what torch allocates."""
+    limit = fusestep.set_buffer_limit(0)
+    yield
+    fusestep.set_buffer_limit(limit)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import torch
 from fusestep._kernels import cpu
 from fusestep.bench import workloads
 from fusestep.cli import main
+from fusestep.loss.linear import gemms
 from tests.helpers import run_python
 
 TINY = ["bench", "--device", "cpu", "--no-compile", "--repeats", "1", "--scale", "0.004"]
@@ -18,7 +19,10 @@ TINY = ["bench", "--device", "cpu", "--no-compile", "--repeats", "1", "--scale",
 def test_check_passes(backend, capsys):
     with torch.device("cpu"):
         assert main(["check", "--backend", backend]) == 0
-    assert "21 of 21 checks passed" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "22 of 22 checks passed" in output
+    chosen = "bfloat16" if gemms.HAS_BFLOAT16_HARDWARE else "float32"
+    assert torch.cuda.is_available() or f"bfloat16 heads take {chosen} GEMMs" in output
 
 
 @pytest.mark.parametrize("factor", [1.00001, torch.nan])
@@ -32,11 +36,11 @@ def test_check_notices_a_wrong_gradient(monkeypatch, capsys, factor):
 
 
 def test_bench_runs_every_kind_of_case(capsys, tmp_path):
-    cases = ["bfloat16", "dense", "ort", "half ignored", "1000x768"]
+    cases = ["bfloat16", "dense", "ort", "half ignored", "1000x768", "changing length"]
     plot = ["--plot", str(tmp_path / "plot.png")] if importlib.util.find_spec("matplotlib") else []
     assert main([*TINY, *cases, *plot, "--json"]) == 0
     records = {record["case"]: record for record in json.loads(capsys.readouterr().out)["cases"]}
-    assert len(records) == 9
+    assert len(records) == 12
     ours = records["loss 2048x32000 bfloat16"]["contenders"]["fusestep"]
     assert ours["peak_bytes"] == pytest.approx(8 * 32000 * 2, rel=0.01)
     assert ours["gigabytes_per_second"] * ours["seconds"] == pytest.approx(

@@ -28,6 +28,7 @@ def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
+        "_kernels.tensors.pages",
         "loss.cross_entropy",
         "loss.linear_cross_entropy",
         "optim.adam",

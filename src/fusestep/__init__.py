@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from ._kernels.tensors.pages import release_buffers, set_buffer_limit
 from .loss import (
     CrossEntropyLoss,
     LinearCrossEntropyLoss,
@@ -21,6 +22,8 @@ __all__ = [
     "LossStats",
     "cross_entropy",
     "linear_cross_entropy",
+    "release_buffers",
+    "set_buffer_limit",
 ]
 
 

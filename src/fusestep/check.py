@@ -17,6 +17,7 @@ from ._kernels.contract import FLOAT_DTYPES
 from ._kernels.cpu.build import instruction_set
 from ._kernels.cpu.threads import thread_count
 from .loss import cross_entropy, linear_cross_entropy
+from .loss.linear.gemms import PROCESSOR, default_gemm_dtype
 from .optim import AdamW
 
 Pairs = list[tuple[Tensor, Tensor]]  # found, and expected in float64
@@ -26,7 +27,11 @@ ALLOWED_ULPS = {2: 1, 4: 16, 8: 16}  # by element size: 16-bit results are round
 def describe_device(device: str) -> str:
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
-    return f"{platform.machine()} CPU, {instruction_set()}, {thread_count()} threads"
+    gemms = default_gemm_dtype(torch.bfloat16, torch.bfloat16, "cpu")
+    return (
+        f"{platform.machine()} {PROCESSOR.get('cpu_name') or 'CPU'}, {instruction_set()}, "
+        f"{thread_count()} threads, bfloat16 heads take {str(gemms).removeprefix('torch.')} GEMMs"
+    )
 
 
 def _with_gradients(
@@ -65,10 +70,12 @@ def _loss(dtype: torch.dtype, shape: tuple[int, ...], dense: bool = False) -> Pa
 
 
 def _linear_loss(dtype: torch.dtype) -> Pairs:
-    operands = [torch.randn(rows, 16).to(dtype) for rows in (9, 203)]
+    """The operands are halves and ones, so that 16-bit logits are exact."""
+    operands = [(torch.randint(-2, 3, (rows, 16)) / 2).to(dtype) for rows in (9, 203)]
+    scratch = 2000 * dtype.itemsize
     labels = torch.randint(203, (9,))
     return _compare(
-        lambda x, w: linear_cross_entropy(x, w, labels, max_scratch_bytes=8000),
+        lambda x, w: linear_cross_entropy(x, w, labels, max_scratch_bytes=scratch),
         lambda x, w: F.cross_entropy(x @ w.T, labels),
         operands,
         torch.Size(),
@@ -105,7 +112,9 @@ def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
     for name, check in kinds.items():
         for dtype in FLOAT_DTYPES:
             yield f"{name}, {str(dtype).removeprefix('torch.')}", functools.partial(check, dtype)
-    yield "linear cross-entropy, float32", functools.partial(_linear_loss, torch.float32)
+    for dtype in (torch.float32, torch.bfloat16):
+        name = f"linear cross-entropy, {str(dtype).removeprefix('torch.')}"
+        yield name, functools.partial(_linear_loss, dtype)
 
 
 def _worst_share(pairs: Pairs) -> float:

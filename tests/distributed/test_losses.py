@@ -91,6 +91,23 @@ def test_sharded_heads(on_two_ranks, placements, classes):
     on_two_ranks(_head, placements, classes)
 
 
+def _bfloat16_head():
+    operands = [(torch.randn(shape) / 2).bfloat16() for shape in ((50, 16), (75, 16))]
+    y = torch.randint(75, (50,))
+    wide = [t.double().requires_grad_() for t in operands]
+    exact = torch.autograd.grad(F.cross_entropy(F.linear(*wide), y), wide)
+    x, w = operands[0].requires_grad_(), distribute_tensor(operands[1], mesh(), [Shard(0)])
+    for scratch in (None, 3000):
+        options = {"gemm_dtype": torch.bfloat16, "max_scratch_bytes": scratch}
+        loss = whole(fusestep.linear_cross_entropy(x, w.requires_grad_(), y, **options))
+        for found, expected in zip(torch.autograd.grad(loss, (x, w)), exact, strict=True):
+            assert (whole(found) - expected).norm() < 2**-8 * expected.norm()
+
+
+def test_a_sharded_head_on_bfloat16_gemms(on_two_ranks):
+    on_two_ranks(_bfloat16_head)
+
+
 def _edges():
     x, y = torch.randn(5, 4000), torch.tensor([0, 1, 3999, -100, 5])
     x[0], x[0, 0] = -30.0, 0.0  # confident

@@ -74,6 +74,15 @@ def test_loss_options_apply_after_the_models_own_transform(training):
     )
 
 
+def test_gemm_dtype_applies_in_training_and_is_harmless_in_evaluation():
+    stock, inputs = tiny(), batch()
+    model, expected = patched(stock, gemm_dtype=torch.float64), stock(**inputs).loss
+    loss = model(**inputs).loss
+    assert loss.dtype is torch.float64
+    torch.testing.assert_close(loss.float(), expected)
+    torch.testing.assert_close(model.eval()(**inputs).loss, expected)
+
+
 def test_other_calls_get_real_logits():
     stock, inputs = tiny("gemma2"), batch()
     model, tokens = patched(stock), inputs["input_ids"]

@@ -6,6 +6,7 @@ A stray access ends the process, so test_bounds.py runs this in one of its own.
 import ctypes
 import itertools
 import mmap
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusestep
 from fusestep._kernels import cpu, reference
 from fusestep._kernels.contract import LossInputs, LossSpec
+from fusestep._kernels.cpu import loss_setup
 from tests.helpers import working
 
 # A shape and the step between its classes, for each way of filling a vector.
@@ -116,6 +118,9 @@ def main(dtype):
                 run_loss(fence, dtype, shape, step, target_dtype, everything)
         other = torch.bfloat16 if dtype is torch.float32 else torch.float32
         run_loss(fence, dtype, (64, 2000), 1, other, False)
+        with mock.patch.object(loss_setup, "LEAST_STREAMED", 0):
+            for shape in ((2, 160), (2, 3, 32)):
+                run_loss(fence, dtype, shape, 1, torch.int64, True)
         run_adam(fence, dtype)
         run_adam_with_delta(fence, dtype)
         if dtype is torch.bfloat16:

@@ -22,8 +22,8 @@ PRINT_ASSEMBLY = """
     from fusestep._kernels.cpu.jobs import AdamDtypes, AdamVariant, LossVariant
 
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
-        lanes = 16 if dtype is torch.float64 else 32
-        dense = LossVariant(dtype, dtype, lanes, lanes, False, True, *[False] * 6)
+        lanes = 32 if dtype is torch.float64 else 64
+        dense = LossVariant(dtype, dtype, lanes, lanes, False, True, *[False] * 7)
         adam = AdamVariant(AdamDtypes(*[dtype] * 4, None, None), False, False, True, False)
         variants = {"loss_forward": dense, "loss_backward": dense, "adam": adam}
         for name, variant in {**variants, "sum_of_squares": dtype}.items():

@@ -11,6 +11,7 @@ from fusestep._kernels.cpu import cross_entropy as launcher
 from fusestep._kernels.cpu import loss_setup
 from fusestep._kernels.cpu.build import compile_kernel, instruction_set
 from fusestep.optim import slots
+from tests.helpers import loss_and_grad
 
 
 def compiled(function):
@@ -43,33 +44,54 @@ def test_a_loss_is_one_kernel_each_way(backend, kernel_calls, loss, wrap):
     assert kernel_calls == [(backend, "loss_forward"), (backend, "loss_backward")]
 
 
-@pytest.mark.parametrize(
-    ("x", "classes_a_vector", "strided"),
-    [
-        (torch.zeros(9, 5000), 32, False),
-        (torch.zeros(9, 500), 8, False),
-        (torch.zeros(9, 50), 4, False),
-        (torch.zeros(2, 21, 9), 1, False),
-        (torch.zeros(9, 100)[:, ::2], 1, True),
-    ],
-)
-def test_each_layout_gets_its_kind_of_vector(monkeypatch, x, classes_a_vector, strided):
-    variants = []
+@pytest.fixture
+def variants(monkeypatch):
+    """Of each CPU loss kernel that runs."""
+    seen = []
 
     def setup_for(request):
-        variants.append(loss_setup._variant(request))
-        return loss_setup.setup_for(request)
+        seen.append(loss_setup._variant(request))
+        return loss_setup.setup_for.__wrapped__(request)
 
     monkeypatch.setattr(launcher, "setup_for", setup_for)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("x", "rows_a_vector", "strided"),
+    [
+        (torch.zeros(9, 5000), 1, False),
+        (torch.zeros(9, 500), 4, False),
+        (torch.zeros(9, 50), 8, False),
+        (torch.zeros(2, 21, 9), 32, False),
+        (torch.zeros(9, 100)[:, ::2], 8, True),
+    ],
+)
+def test_each_layout_gets_its_kind_of_vector(variants, x, rows_a_vector, strided):
     fusestep.cross_entropy(x, torch.zeros_like(x[:, 0]).long())
-    assert [(v.width, v.strided) for v in variants] == [(classes_a_vector, strided)]
+    assert [(v.group_rows, v.strided) for v in variants] == [(rows_a_vector, strided)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "streams"), [((7, 2080), True), ((7, 2081), False), ((3, 5, 96), True)]
+)
+def test_large_aligned_outputs_go_round_the_cache(variants, monkeypatch, dtype, shape, streams):
+    x = (torch.randn(shape) * 5).to(dtype)
+    y = torch.randint(shape[1], shape[:1] + shape[2:]).index_fill(0, torch.tensor(1), -100)
+    expected = loss_and_grad(fusestep.cross_entropy, x, y)
+    monkeypatch.setattr(loss_setup, "LEAST_STREAMED", x.nbytes)
+    for inplace in (False, True):
+        found = loss_and_grad(fusestep.cross_entropy, x.clone(), y, inplace_backward=inplace)
+        assert all(map(torch.equal, found, expected))
+    assert [v.streaming for v in variants[1::2]] == [False, streams, False]
 
 
 def test_the_kernels_use_the_widest_registers():
     register = {"AVX-512": "zmm", "AVX2": "ymm"}.get(instruction_set().split()[0])
     if register is None:
         pytest.skip("reads x86 assembly")
-    variant = loss_setup.LossVariant(torch.float32, torch.int64, 32, 32, *[False] * 8)
+    variant = loss_setup.LossVariant(torch.float32, torch.int64, 32, 32, *[False] * 9)
     for name in ("loss_forward", "loss_backward"):
         lines = compile_kernel(name, variant, f"widest_{name}")._library.get_asm_str().splitlines()
         assert sum("vfmadd" in line and register in line for line in lines) >= 8

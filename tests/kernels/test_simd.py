@@ -1,5 +1,7 @@
 """The vector library's stated accuracy, and its 16-bit conversions, value by value."""
 
+import operator
+
 import numba
 import pytest
 import torch
@@ -54,6 +56,12 @@ def test_stated_error_bounds(dtype):
     torch.testing.assert_close(
         apply(maths.exp, special), special.exp(), atol=0, rtol=0, equal_nan=True
     )
+
+
+def test_the_rough_exp():
+    x = -magnitudes(-10, 10, torch.float32)
+    found = apply(lambda x: operator.mul(*maths.exp_factors(x, rough=True)), x)
+    assert (found / x.double().exp() - 1).abs().max() <= 3.2e-6
 
 
 def test_log1p():

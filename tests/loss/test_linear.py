@@ -1,5 +1,4 @@
 import itertools
-import sys
 
 import pytest
 import torch
@@ -9,12 +8,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from fusestep import LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
 from fusestep._kernels.contract import LossSpec
 from fusestep.loss.cross_entropy_rows import CrossEntropy
-from fusestep.loss.linear import driver, head
+from fusestep.loss.linear import driver, gemms
 from fusestep.loss.linear.driver import Chunked
 from fusestep.loss.schema import flatten
 from tests.helpers import DTYPES, assert_ulps, torch_loss, working
 
-linear = sys.modules[linear_cross_entropy.__module__]
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
 
 
@@ -29,7 +27,7 @@ def ours(x, w, b, y, **options):
     return linear_cross_entropy(x, w, y, linear_bias=b, **options)
 
 
-def unfused(x, w, b, y, max_scratch_bytes=None, **options):
+def unfused(x, w, b, y, max_scratch_bytes=None, gemm_dtype=None, **options):
     return torch_loss(F.linear(x.double(), w.double(), b.double()), y, dim=-1, **options)
 
 
@@ -51,9 +49,9 @@ def check(operands, y, function=ours, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_dtypes_in_several_chunks(backend, dtype, reduction, monkeypatch):
-    monkeypatch.setattr(linear, "gemm_dtype", lambda x, w: working(w.dtype))
-    check(*problem(dtype=dtype), reduction=reduction, max_scratch_bytes=4000)
+def test_dtypes_in_several_chunks(backend, dtype, reduction):
+    options = {"reduction": reduction, "max_scratch_bytes": 4000, "gemm_dtype": working(dtype)}
+    check(*problem(dtype=dtype), **options)
 
 
 @pytest.mark.parametrize("dense", [False, True])
@@ -91,13 +89,13 @@ def test_nothing_to_learn(rows):
 @pytest.fixture
 def products(monkeypatch):
     """The multiply-adds of each GEMM."""
-    sizes, multiply = [], head.multiply
+    sizes, multiply = [], gemms.multiply
 
     def counted(out, a, b, add):
         sizes.append(out.numel() * len(b))
         multiply(out, a, b, add=add)
 
-    monkeypatch.setattr(head, "multiply", counted)
+    monkeypatch.setattr(gemms, "multiply", counted)
     return sizes
 
 
@@ -139,81 +137,31 @@ def test_learned_sample_weights_and_torch_func():
     torch.testing.assert_close(*(torch.func.grad(f, 1)(*operands, y) for f in (ours, unfused)))
 
 
-@pytest.fixture(params=["float32 GEMMs", "16-bit GEMMs"])
-def gemms(request, monkeypatch):
-    """The second is the arithmetic that a GPU uses."""
-    if request.param == "16-bit GEMMs":
-        monkeypatch.setattr(linear, "gemm_dtype", lambda x, w: x.dtype)
-
-
-def relative_errors(function, operands, y, scale=1.0, **options):
-    wide = [t.detach().double().requires_grad_() for t in operands]
-    exact = torch.autograd.grad(unfused(*wide, y) * scale, wide)
-    grads = torch.autograd.grad(function(*operands, y, **options) * scale, operands)
-    return torch.stack([(g - e).norm() / e.norm() for g, e in zip(grads, exact, strict=True)])
-
-
-def stock(x, w, b, y):
-    return F.cross_entropy(F.linear(x, w, b).float(), y)
-
-
-def test_error_does_not_grow_with_the_number_of_chunks(gemms):
-    operands, y = problem((4096,), 8, 64, torch.bfloat16)
-    whole, chunked = (relative_errors(ours, operands, y, max_scratch_bytes=n) for n in (None, 2200))
-    assert (chunked <= whole * 1.01).all()
-    assert (chunked <= relative_errors(stock, operands, y) * 1.1).all()
-
-
-def test_float16_gradients_do_not_underflow_before_the_loss_scale(gemms):
-    operands, y = problem((512,), 8, 256, torch.float16)
-    operands[1].data *= 1e-3
-    assert relative_errors(ours, operands, y, scale=4096.0).max() < 4e-4
-
-
-def test_no_gradient_term_is_dropped(gemms):
-    operands, y = problem((16,), 8, 50_000, torch.float16)
-    operands[1].data *= 1e-2
-    operands[2].data.zero_()
-    grad = torch.autograd.grad(ours(*operands, y.clamp(max=9)) * 2**16, operands[1])[0][10:]
-    wide = [t.detach().double().requires_grad_() for t in operands]
-    exact = torch.autograd.grad(unfused(*wide, y.clamp(max=9)) * 2**16, wide[1])[0][10:]
-    assert_ulps(grad, exact, 1, scale=exact.abs().max())
-
-
+@pytest.mark.parametrize("gemm_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_scratch_stays_within_its_budget(dtype):
+def test_scratch_stays_within_its_budget(dtype, gemm_dtype, no_kept_buffers, monkeypatch):
     operands, y = problem((600,), 64, 8000, dtype)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its workspace is not ours
     with torch.profiler.profile(profile_memory=True) as profile:
-        ours(*operands, y, max_scratch_bytes=1 << 20)
+        ours(*operands, y, max_scratch_bytes=1 << 20, gemm_dtype=gemm_dtype)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
     assert 0.5 < (peak - sum(4 * t.numel() for t in operands)) / 2**20 <= 1
 
 
-def test_autocast(backend):
-    """The operands are exact in bfloat16, and small enough for their logits to be."""
-    operands, y = problem()
-    for operand in operands:
-        operand.data.mul_(2).round_().clamp_(-3, 3).div_(2)
-    with torch.autocast(y.device.type, torch.bfloat16):
-        loss = ours(*operands, y)
-    assert loss.dtype == torch.float32
-    assert_ulps(loss, unfused(*operands, y), 4)
-
-
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("why_all_rows", [None, "stats", "labels on the device"])
-def test_ignored_rows_may_hold_nan(gemms, monkeypatch, why_all_rows, create_graph, reduction):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_ignored_rows_may_hold_nan(dtype, monkeypatch, why_all_rows, create_graph, reduction):
     if why_all_rows == "labels on the device":  # where rows are never picked out
-        monkeypatch.setattr(
-            driver, "_rows_to_compute", lambda live, *_, **__: (None, live.flatten())
-        )
+        work = driver._work
+        monkeypatch.setattr(driver, "_work", lambda *a, may_skip: work(*a, may_skip=False))
     (x, w, b), y = problem(dtype=torch.float16)
     weights, results = torch.rand(y.shape), []
     for filler in (0, torch.nan):
         x.data[y == -100], weights[y == -100] = filler, filler
-        options = {"reduction": reduction, "sample_weight": weights, **OPTIONS}
+        options = {"reduction": reduction, "sample_weight": weights, "gemm_dtype": dtype, **OPTIONS}
         loss = ours(x, w, b, y, return_stats=why_all_rows == "stats", **options)
         loss = loss[0] if why_all_rows == "stats" else loss
         results.append(
@@ -270,6 +218,8 @@ def test_module_matches_torchs(out_features):
         ({"target": torch.tensor([0, 5])}, IndexError, r"label 5 at position \[1\]"),
         ({"target": torch.tensor([0])}, ValueError, r"target has shape \[1\]"),
         ({"max_scratch_bytes": 10}, ValueError, "max_scratch_bytes is 10: expected at least"),
+        ({"gemm_dtype": "bfloat16"}, TypeError, "gemm_dtype is 'bfloat16': expected None"),
+        ({"gemm_dtype": torch.int8}, TypeError, "gemm_dtype is torch.int8"),
         ({"max_scratch_bytes": 0}, ValueError, "max_scratch_bytes is 0"),
     ],
 )

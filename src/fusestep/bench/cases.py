@@ -7,7 +7,7 @@ from typing import Any
 from torch import bfloat16
 
 from .timing import Workload
-from .workloads import Setup, adamw, linear_loss, loss, onnxruntime_loss
+from .workloads import Setup, adamw, changing_loss, linear_loss, loss, onnxruntime_loss
 
 Cases = dict[str, Callable[[Setup], Workload]]
 _STOCHASTIC: dict[str, Any] = {
@@ -22,6 +22,7 @@ CPU_CASES: Cases = {
     "loss 2048x32000 bfloat16": partial(loss, shape=(2048, 32000), dtype=bfloat16),
     "loss 509x151936": partial(loss, shape=(509, 151936)),
     "loss 1024x33712 dense": partial(loss, shape=(1024, 33712), dense=True),
+    "loss 2048x32000 changing length": partial(changing_loss, rows=2048, classes=32000),
     "loss 4096x1000": partial(loss, shape=(4096, 1000)),
     "loss 65536x50": partial(loss, shape=(65536, 50)),
     "loss 262144x17": partial(loss, shape=(262144, 17)),
@@ -31,6 +32,12 @@ CPU_CASES: Cases = {
     "linear 1024x576x49152": partial(linear_loss, rows=1024, width=576, classes=49152),
     "linear 1024x576x49152 half ignored": partial(
         linear_loss, rows=1024, width=576, classes=49152, masked=True
+    ),
+    "linear 1024x576x49152 bfloat16": partial(
+        linear_loss, rows=1024, width=576, classes=49152, dtype=bfloat16
+    ),
+    "linear 4096x576x49152 bfloat16": partial(
+        linear_loss, rows=4096, width=576, classes=49152, dtype=bfloat16
     ),
     "linear 8192x128x49152": partial(linear_loss, rows=8192, width=128, classes=49152),
     "adamw 64M": partial(adamw, tensors=16, size=4_000_000),

@@ -86,6 +86,8 @@ def run_benchmarks(options: argparse.Namespace) -> int:
                 ) from None
 
     machine = f"{describe_device(device)}, torch {torch.__version__}"
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+        machine += " with huge pages"
     if options.json:
         print(json.dumps({"machine": machine, "scale": options.scale, "cases": records}, indent=1))
     else:

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.tensors.pages import set_buffer_limit
+
 OURS = "fusestep"
 SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within a sample
-# Calls quicker than this run once, untimed, before each sample. Otherwise a contender's time
-# depends on how long the others took: a virtual machine hands idle pages back to its host.
-LONGEST_REHEARSAL = 1.0
 
 
 @dataclass
@@ -76,8 +75,12 @@ def peak_bytes(contender: Contender, device: str) -> int | None:
         start = torch.cuda.memory_allocated()
         contender.run()
         return torch.cuda.max_memory_allocated() - start
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        contender.run()
+    limit = set_buffer_limit(0)  # the profiler cannot see the buffers that fusestep keeps
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            contender.run()
+    finally:
+        set_buffer_limit(limit)
     results: Any = profile.kineto_results
     events = sorted(
         (e for e in results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
@@ -109,8 +112,6 @@ def median_seconds(contenders: dict[str, Contender], rounds: int, device: str) -
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            if warm[name] < LONGEST_REHEARSAL:
-                _sample(contenders[name], 1, device)
             calls = max(1, int(SHORTEST_SAMPLE / warm[name]))
             samples[name].append(_sample(contenders[name], calls, device))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -104,6 +104,34 @@ def loss(
     return workload
 
 
+def changing_loss(setup: Setup, rows: int, classes: int) -> Workload:
+    """A call is eight batches. Their lengths, from half of `rows` up, differ from call to call."""
+    rows, batches = setup.scaled(rows), 8
+    x, target = torch.randn(rows, classes).mul_(3), torch.randint(classes, (rows,))
+
+    def contender(function: Callable[..., Tensor]) -> Contender:
+        draw = random.Random(0)
+
+        def run() -> list[Tensor]:
+            cuts = [draw.randint(0, rows // 4) for _ in range(batches // 2)]
+            lengths = [*(rows - cut for cut in cuts), *(-(-rows // 2) + cut for cut in cuts)]
+            for length in draw.sample(lengths, batches):
+                results = None  # a training loop would have dropped them by now
+                batch = x[:length].requires_grad_()
+                results = _differentiated(function, [batch], target[:length]).run()
+            return list(results or ())
+
+        return Contender(run)
+
+    contenders = {OURS: contender(cross_entropy), "torch eager": contender(F.cross_entropy)}
+    if setup.compile:
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x, y: F.cross_entropy(x, y), dynamic=True)
+        contenders["torch.compile"] = contender(compiled)
+    mean_bytes = x.nbytes * 3 // 4
+    return _memory_bound(contenders, 3 * batches * mean_bytes, 2 * mean_bytes)
+
+
 def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
     rows = setup.scaled(rows)
     x, y = torch.randn(rows, classes) * 3, torch.randint(classes, (rows,))

@@ -32,6 +32,7 @@ LOSS_OPTIONS = (
     "softcap",
     "z_loss",
     "max_scratch_bytes",
+    "gemm_dtype",
 )
 _ATTRIBUTE = "_fusestep_patch"
 
@@ -83,8 +84,8 @@ def patch(model: Any, **loss_options: Any) -> Any:
     Args:
         model: Perhaps inside a peft or DDP wrapper. It is changed in place, and returned.
         **loss_options: Of `linear_cross_entropy`: `weight`, `ignore_index`, `label_smoothing`,
-            `z_loss`, `max_scratch_bytes`; and `logit_scale` and `softcap`, applied after the
-            model's own.
+            `z_loss`, `max_scratch_bytes`, `gemm_dtype`; and `logit_scale` and `softcap`, applied
+            after the model's own.
     """
     lm = causal_lm(model)
     if lm is None:
@@ -223,9 +224,8 @@ class _Call:
     def loss_function(self, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.loss is not None:
             return self.loss.sum()
-        options = {
-            k: v for k, v in self._options_on(logits.device).items() if k != "max_scratch_bytes"
-        }
+        options = self._options_on(logits.device)
+        options = {k: v for k, v in options.items() if k not in ("max_scratch_bytes", "gemm_dtype")}
         targets = self._targets(labels, kwargs.get("shift_labels", self.shift_labels))
         return cross_entropy(logits.flatten(0, -2), targets.to(logits.device), **options)
 

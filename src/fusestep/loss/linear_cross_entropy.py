@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._dtensor import any_dtensor
+from .._kernels.contract import FLOAT_DTYPES
 from .arguments import LossOptions, check_floating, checked_arguments
 from .autograd import with_autograd
 from .cross_entropy import call_options, cross_entropy
 from .cross_entropy_rows import TENSORS, CrossEntropy
 from .linear.driver import Chunked, early_gradients
-from .linear.head import gemm_dtype
+from .linear.gemms import default_gemm_dtype
 from .sharded.dtensors import sharded_linear_cross_entropy
 from .stats import with_stats
 
@@ -40,6 +41,13 @@ def _check_head(input: Tensor, weight: Tensor, bias: Tensor | None, scratch: int
         raise ValueError(f"max_scratch_bytes is {scratch!r}: expected None or an integer above 0")
 
 
+def _check_gemm_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"gemm_dtype is {dtype!r}: expected None, torch.float32, float64, bfloat16 or float16"
+        )
+
+
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -51,6 +59,7 @@ def linear_cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     max_scratch_bytes: int | None = None,
+    gemm_dtype: torch.dtype | None = None,
     sample_weight: Tensor | None = None,
     normalizer: float | Tensor | None = None,
     logit_scale: float = 1.0,
@@ -73,6 +82,9 @@ def linear_cross_entropy(
         ignore_index: None means -100.
         max_scratch_bytes: Bounds the memory used beyond the gradients and their float32
             accumulators. The default is 100 MiB on a CPU and 1 GiB elsewhere.
+        gemm_dtype: Of the GEMMs' operands and the logits. None is autocast's dtype, or else the
+            wider operand's; but on a CPU, 16-bit ones widen to float32 unless they are bfloat16
+            and the processor multiplies that in hardware.
 
     Example:
         >>> hidden, head = torch.ones(2, 4), torch.zeros(10, 4)
@@ -82,7 +94,8 @@ def linear_cross_entropy(
     _check_head(input, linear_weight, linear_bias, max_scratch_bytes)
     ignore_index = -100 if ignore_index is None else ignore_index
     options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    dtype = gemm_dtype(input, linear_weight)
+    _check_gemm_dtype(gemm_dtype)
+    dtype = gemm_dtype or default_gemm_dtype(input.dtype, linear_weight.dtype, input.device.type)
     if linear_weight.ndim > 2:
         return cross_entropy(
             _whole_logits(input, linear_weight, linear_bias, dtype),
@@ -109,7 +122,8 @@ def linear_cross_entropy(
 
 def _whole_logits(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     bias = None if bias is None else bias.flatten().to(dtype)
-    logits = F.linear(input.to(dtype), weight.flatten(0, -2).to(dtype), bias)
+    with torch.autocast(input.device.type, enabled=False):
+        logits = F.linear(input.to(dtype), weight.flatten(0, -2).to(dtype), bias)
     return logits.unflatten(-1, weight.shape[:-1])
 
 
@@ -121,6 +135,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
     weight: Tensor | None
     sample_weight: Tensor | None
+    gemm_dtype: torch.dtype | None = None  # which pickles of release 9b6b733 lack
 
     def __init__(
         self,
@@ -136,6 +151,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
         max_scratch_bytes: int | None = None,
+        gemm_dtype: torch.dtype | None = None,
         sample_weight: Tensor | None = None,
         normalizer: float | Tensor | None = None,
         logit_scale: float = 1.0,
@@ -146,6 +162,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         super().__init__()
         ignored = -100 if ignore_index is None else ignore_index
         LossOptions(ignored, reduction, label_smoothing, logit_scale, softcap, z_loss).check()
+        _check_gemm_dtype(gemm_dtype)
         self.num_classes = num_classes
         self.out_features = tuple(out_features)
         outputs = num_classes * math.prod(out_features)
@@ -156,6 +173,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         self.ignore_index = ignore_index
         self.label_smoothing = label_smoothing
         self.max_scratch_bytes = max_scratch_bytes
+        self.gemm_dtype = gemm_dtype
         self.normalizer = normalizer
         self.logit_scale = logit_scale
         self.softcap = softcap
@@ -182,5 +200,6 @@ class LinearCrossEntropyLoss(torch.nn.Module):
             linear_bias=bias,
             weight=self.weight,
             max_scratch_bytes=self.max_scratch_bytes,
+            gemm_dtype=self.gemm_dtype,
             **call_options(self, sample_weight, normalizer),
         )

@@ -33,8 +33,8 @@ def mean_divisor(inputs: LossInputs, spec: LossSpec) -> Tensor:
     return sum_all(shares)
 
 
-def reduced(losses: Tensor, spec: LossSpec, divisor: Tensor | None) -> Tensor:
-    if spec.reduction == "none":
+def reduced(losses: Tensor, reduction: str, divisor: Tensor | None) -> Tensor:
+    if reduction == "none":
         return losses
     total = sum_all(losses)
     return (total if divisor is None else total / divisor).to(losses.dtype)

@@ -183,7 +183,9 @@ def _loss(input: Tensor, label: Tensor, weight: Tensor | None, options: Options)
         rows = _hard_rows(input, label, weight, spec, options.ignore_index)
     if input.numel() == 0:
         loss = (
-            input.mean() if spec.reduction == "mean" else reduced(input.sum(spec.dim), spec, None)
+            input.mean()
+            if spec.reduction == "mean"
+            else reduced(input.sum(spec.dim), spec.reduction, None)
         )
         return (loss.reshape(rows.shape) if spec.reduction == "none" else loss).to(rows.dtype)
 
@@ -202,7 +204,9 @@ def _loss(input: Tensor, label: Tensor, weight: Tensor | None, options: Options)
         (loss,) = fused_cross_entropy(CrossEntropy(rows.spec), tensors)
     else:
         losses = _losses_without_softmax(input, rows)
-        loss = reduced(losses if row_weight is None else losses * row_weight, spec, divisor)
+        loss = reduced(
+            losses if row_weight is None else losses * row_weight, spec.reduction, divisor
+        )
     return (loss.reshape(rows.shape) if spec.reduction == "none" else loss).to(rows.dtype)
 
 

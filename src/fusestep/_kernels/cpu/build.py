@@ -14,7 +14,7 @@ import os
 import pickle
 import tempfile
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,16 @@ if hasattr(os, "register_at_fork"):
         )
 
 
+@contextlib.contextmanager
+def _using_numba() -> Iterator[None]:
+    with _compiling:
+        yield
+    # A fork that has been waiting goes first. It would otherwise catch this thread in its next
+    # torch call, which may hold a lock of its own.
+    with _forking:
+        pass
+
+
 class Kernel(NamedTuple):
     address: int
     call: Callable[[int], None]  # releases the GIL
@@ -44,13 +54,9 @@ def kernel(name: str, variant: Hashable = None) -> Kernel:
     """The compiled `build(variant)` of the module `kernels.<name>`."""
     key = (name, variant)
     if key not in _loaded:
-        with _compiling:
+        with _using_numba():
             if key not in _loaded:
                 _loaded[key] = _load_or_compile(name, variant)
-        # A fork that waited for the compile goes first. It would otherwise catch this thread in its
-        # next torch call, which may hold a lock of its own.
-        with _forking:
-            pass
     return _loaded[key]
 
 
@@ -60,8 +66,10 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fusestep"
 
 
+@functools.cache
 def instruction_set() -> str:
-    triple, processor, features = _codegen().magic_tuple()
+    with _using_numba():
+        triple, processor, features = _codegen().magic_tuple()
     known = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX"}
     baseline = "SSE2" if triple.startswith("x86") else "NEON" if triple[0] == "a" else "generic"
     name = next((known[flag] for flag in known if flag in features.split(",")), baseline)
@@ -69,11 +77,10 @@ def instruction_set() -> str:
 
 
 def _codegen() -> Any:
-    with _compiling:
-        # Imported late: numba takes longer to import than the rest of fusestep.
-        from numba.core.registry import cpu_target
+    # Imported late: numba takes longer to import than the rest of fusestep.
+    from numba.core.registry import cpu_target
 
-        return cpu_target.target_context.codegen()
+    return cpu_target.target_context.codegen()
 
 
 @functools.cache
@@ -83,7 +90,7 @@ def _toolchain() -> str:
 
     digest = hashlib.sha256()
     here = Path(__file__).parent
-    for source in sorted([*here.rglob("*.py"), *here.parent.glob("*.py")]):
+    for source in sorted(here.parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return f"{digest.hexdigest()} {numba.__version__} {llvmlite.__version__}"
 

@@ -9,11 +9,11 @@ from .. import reference
 from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import label_error
 from ..tensors.layout import arrange
+from ..tensors.pages import CACHE_LINE, new_buffer
 from .jobs import BAD_LABEL, BLOCK_TOTALS, LossAddresses
 from .loss_setup import Request, setup_for
 from .threads import launch, record_format
 
-_CPU = torch.device("cpu")
 _pack_addresses = struct.Struct(record_format(LossAddresses)).pack
 
 
@@ -30,6 +30,10 @@ def _run(request: Request, *tensors: Tensor | None) -> None:
         raise error or RuntimeError("target was changed by another thread while it was being read")
 
 
+def _may_stream(out: Tensor | None, logits: Tensor) -> bool:
+    return out is not None and out is not logits and out.data_ptr() % CACHE_LINE == 0
+
+
 def loss_forward(
     inputs: LossInputs,
     spec: LossSpec,
@@ -43,13 +47,13 @@ def loss_forward(
         return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
     layout, logits, target, out = arrange(logits, target, spec.dim, out=log_prob)
     per_row = spec.reduction == "none"
-    saved = torch.empty(3, layout.rows, dtype=working_dtype(logits.dtype), device=_CPU)
+    saved = new_buffer(logits, (3, layout.rows), working_dtype(logits.dtype))
     loss = saved.new_empty(layout.row_shape if per_row else ())
     divisor = torch.empty_like(loss) if spec.reduction == "mean" else None
     entropy = saved.new_empty(layout.row_shape) if stats else None
     argmax = saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None
-    weighted = class_weight is not None
-    request = Request(spec, layout, logits.dtype, target.dtype, weighted, per_row, log_prob, stats)
+    flags = class_weight is not None, per_row, log_prob, _may_stream(out, logits)
+    request = Request(spec, layout, logits.dtype, target.dtype, *flags, stats=stats)
     outputs = (out, saved, loss, divisor, entropy, argmax)
     _run(request, logits, target, class_weight, row_weight, *outputs, normalizer)
     return LossOutputs(loss, saved, divisor, entropy, argmax, out)
@@ -68,7 +72,7 @@ def loss_backward(
     if logits.numel() == 0:
         return reference.loss_backward(inputs, spec, saved, upstream, divisor)
     layout, logits, target, out = arrange(logits, target, spec.dim, out=True, inplace=inplace)
-    flags = class_weight is not None, upstream.numel() > 1, saved is None
+    flags = class_weight is not None, upstream.numel() > 1, saved is None, _may_stream(out, logits)
     request = Request(spec, layout, logits.dtype, target.dtype, *flags, backward=True)
     others = (out, saved, upstream, divisor, None, None, None)
     _run(request, logits, target, class_weight, row_weight, *others)

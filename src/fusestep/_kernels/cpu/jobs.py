@@ -21,6 +21,7 @@ class LossVariant(NamedTuple):
     floor: bool
     stats: bool  # forward
     log_prob: bool  # forward writes L; backward starts from it
+    streaming: bool  # the output is aligned, and too large to stay in cache
 
     @property
     def dense(self) -> bool:

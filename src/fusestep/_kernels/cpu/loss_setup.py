@@ -8,8 +8,8 @@ import torch
 
 from ..contract import LossSpec
 from ..tensors.layout import Layout
-from ..tensors.pages import HUGE_PAGE
-from .build import Kernel, kernel
+from ..tensors.pages import CACHE_LINE, HUGE_PAGE
+from .build import Kernel, instruction_set, kernel
 from .jobs import LossSettings, LossVariant
 from .threads import pack
 
@@ -21,6 +21,8 @@ HUGE_PAGES_A_BLOCK = 4  # or two threads would fault in, and clear, the same pag
 FORWARD_BUNDLES = ((range(2, 24), 2), (range(24, 128), 4), (range(128, 1025), 8))
 BACKWARD_BUNDLES = ((range(2, 4), 2), (range(4, 128), 4), (range(128, 1025), 8))
 LONGEST_GATHERED_ROW = 128
+SHORTEST_DOUBLED_ROW = 128  # wider registers need more lanes to hide the latency of exp
+LEAST_STREAMED = 32 << 20  # bytes of output. Less may still be in cache when it is next read
 
 
 class Request(NamedTuple):
@@ -31,6 +33,7 @@ class Request(NamedTuple):
     class_weight: bool
     per_row: bool  # the loss; for backward, the upstream gradient
     log_prob: bool
+    may_stream: bool  # the output starts on a cache line, and is not the logits, which are in cache
     stats: bool = False
     backward: bool = False
 
@@ -64,13 +67,29 @@ def _vector_shape(request: Request, dense: bool) -> tuple[int, int, bool]:
     return (lanes, lanes, False) if classes_adjacent else (lanes // 4, lanes // 4, True)
 
 
+def _streams(request: Request, lanes: int, width: int, strided: bool) -> bool:
+    layout, size = request.layout, request.logits_dtype.itemsize
+    if not request.may_stream or strided or width not in (1, lanes):
+        return False
+    out = layout.out
+    steps = (out.outer, out.middle, out.classes if width == 1 else out.inner)
+    aligned = all(step * size % CACHE_LINE == 0 for step in steps)
+    return aligned and layout.rows * layout.classes * size >= LEAST_STREAMED
+
+
 def _variant(request: Request) -> LossVariant:
     spec, dense = request.spec, request.target_dtype is not torch.int64
     spread = dense or spec.smoothing != 0
+    lanes, width, strided = _vector_shape(request, dense)
+    long_rows = width > 1 and not strided and request.layout.classes >= SHORTEST_DOUBLED_ROW
+    if long_rows and instruction_set().startswith("AVX-512"):
+        lanes, width = 2 * lanes, 2 * width
     return LossVariant(
         request.logits_dtype,
         request.target_dtype,
-        *_vector_shape(request, dense),
+        lanes,
+        width,
+        strided,
         spread=spread,
         class_weight=spread and request.class_weight,
         scaled=spec.logit_scale != 1 or spec.softcap is not None,
@@ -78,6 +97,7 @@ def _variant(request: Request) -> LossVariant:
         floor=spec.floor is not None,
         stats=request.stats,
         log_prob=request.log_prob,
+        streaming=_streams(request, lanes, width, strided),
     )
 
 

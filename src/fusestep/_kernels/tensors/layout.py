@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..contract import row_shape
 from .memory import may_overlap
-from .pages import fresh_like
+from .pages import buffer_like
 
 ROW_AXES = 3
 
@@ -66,7 +66,7 @@ def arrange(
     dense = target.dtype is not torch.int64
     result = None
     if out:
-        result = logits if inplace and not may_overlap(logits) else fresh_like(logits)
+        result = logits if inplace and not may_overlap(logits) else buffer_like(logits)
     layout = _merge_axes(
         logits.shape,
         dim,

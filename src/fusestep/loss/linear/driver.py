@@ -7,7 +7,9 @@ and compute the logits a second time.
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import partial
+from itertools import compress
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,12 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._kernels.contract import working_dtype
-from ..._kernels.reference.sums import sum_all
 from ..._kernels.tensors.memory import readable
 from ..._torch import process_group
 from ..autograd import Flags, Loss
 from ..modes import Tensors, any_requires_grad
-from .head import Head, rows_a_chunk, scratch_budget
+from ..row_weights import reduced
+from .gemms import rounds_products
+from .head import Head, gradient_dtype, rows_a_chunk, scratch_budget
 
 
 class RowLoss(Loss):
@@ -92,8 +95,9 @@ class Chunked(Loss, Generic[Rows]):
 
     def empty_results(self, tensors: Tensors) -> list[Tensor]:
         outputs = self.rows.empty_results(self._shapes_only(tensors))[: len(self.outputs)]
-        shapes = [t.shape for t, early in zip(tensors, self.early, strict=False) if early]
-        return outputs + [outputs[0].new_empty(shape) for shape in [(), *shapes] if shapes]
+        early = compress(tensors, self.early)
+        grads = [t.new_empty(t.shape, dtype=gradient_dtype(t, self.dtype)) for t in early]
+        return [*outputs, outputs[0].new_empty(()), *grads] if grads else outputs
 
     def backward(
         self, tensors: Tensors, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
@@ -126,68 +130,106 @@ class Chunked(Loss, Generic[Rows]):
         self, tensors: Tensors, upstreams: Tensors, wanted: Flags
     ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
         """The outputs; and a factor, with the wanted gradients that it has yet to multiply."""
-        device, shape, loss = tensors[0].device, tensors[0].shape[:-1], self.rows.unreduced()
-        budget = scratch_budget(self.max_scratch_bytes, device)
-        heads = [Head(operands, self.dtype, budget) for operands in self._split(tensors)[0]]
-        whole = self._shapes_only(tensors)
-        whole[len(heads) :] = [_readable(t) for t in whole[len(heads) :]]
-        self.rows.check_rows(whole)
-        live = self.rows.live_rows(whole)
+        device, shape, loss = tensors[0].device, tensors[0].shape[:-1], self.rows
+        inputs = self._shapes_only(tensors)
+        inputs[loss.heads :] = map(_readable, inputs[loss.heads :])
+        loss.check_rows(inputs)
         # Detached outputs cover every row.
-        picked, live = _rows_to_compute(live, device, may_skip=all(self.outputs))
-
-        def flat(tensor: Any, has_rows: bool = True) -> Any:
-            tensor = None if tensor is None else tensor.to(device, non_blocking=True)
-            if tensor is None or not has_rows:
-                return tensor
-            return tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
-
-        has_rows = (True,) * len(heads) + loss.per_row
-        inputs = list(map(flat, whole, has_rows))
-        if self.rows.reduction != "none":
+        work = _work(loss.live_rows(inputs), shape.numel(), device, may_skip=all(self.outputs))
+        factor, divisor = torch.ones((), dtype=working_dtype(self.dtype), device=device), None
+        if loss.reduction == "mean":
+            divisor = loss.divisor(inputs).to(factor.dtype)
+            # With no live rows the mean is NaN, but its gradient is 0.
+            any_live = factor * work.rows > 0 if work.live is None else work.live.any()
+            factor = torch.where(any_live, 1 / divisor, 0)
+        if loss.reduction != "none":
             upstreams = [upstream.expand(shape) for upstream in upstreams]
-        upstreams = [flat(_readable(upstream)) for upstream in upstreams]
-        outputs = [t.zero_() for t in loss.empty_results(inputs)[: len(loss.outputs)]]
-        factor = outputs[0].new_ones(())
-        count = shape.numel() if picked is None else len(picked)
-        if self.dtype is torch.float16 and any(wanted) and count and heads[0].classes:
-            bounds = loss.gradient_bound(inputs, upstreams)
-            factor = _float16_scale(bounds if live is None else bounds.where(live, 0), picked)
-            upstreams = [None if upstream is None else upstream / factor for upstream in upstreams]
 
-        needs = [head.scratch(self.widest_shard or head.classes) for head in heads]
-        step = rows_a_chunk(count, needs, budget, strict=self.max_scratch_bytes is not None)
-        for head in heads:
-            head.allocate(min(step, count), wanted if head is heads[0] else [False] * 3)
+        inputs = list(
+            map(partial(_flat, shape, device), inputs, (True,) * loss.heads + loss.per_row)
+        )
+        upstreams = [_flat(shape, device, _readable(upstream), True) for upstream in upstreams]
+        scale = self._scale(inputs, upstreams, work, factor) if any(wanted) else None
+        if scale is not None:
+            upstreams = [None if upstream is None else upstream * scale for upstream in upstreams]
+            factor = torch.where(scale == 0, 0, factor / scale)
         with torch.autocast(device.type, enabled=False):
-            for start in range(0, count, step):
-                rows: Any = slice(start, start + step)
-                rows = rows if picked is None else picked[rows]
-                chunk = [head.logits(rows) for head in heads]
-                chunk += _take(inputs[len(heads) :], rows, loss.per_row)
-                results = loss.forward(chunk)
-                for output, part in zip(outputs, results, strict=False):
-                    output[rows] = part
-                if any(wanted):
-                    kept, parts = results[len(outputs) :], _take(upstreams, rows)
-                    (grad,) = loss.backward(chunk, kept, parts, [True], True)
-                    heads[0].add_gradient(rows, grad, *_take([live], rows))
+            outputs, head = self._run_chunks(tensors, inputs, upstreams, wanted, work)
+        grads = head.gradients()
 
-        grads = heads[0].gradients()
         if self.group and wanted[0]:
-            grads[0] *= factor  # each rank has its own
-            dist.all_reduce(grads[0], group=process_group(self.group))
-            grads[0] /= factor
+            total = grads[0].to(factor.dtype) * factor  # each rank has its own factor
+            dist.all_reduce(total, group=process_group(self.group))
+            grads[0].copy_(torch.where(factor == 0, 0, total / factor))
         outputs = [output.view((*shape, *output.shape[1:])) for output in outputs]
-        if self.rows.reduction != "none":
-            total = sum_all(outputs[0])
-            if self.rows.reduction == "mean":
-                divisor = self.rows.divisor(whole).to(factor.dtype)
-                # With no live rows the mean is NaN, but its gradient is 0.
-                any_live = live.any() if live is not None else factor.new_full((), count) > 0
-                total, factor = total / divisor, torch.where(any_live, factor / divisor, 0)
-            outputs[0] = total.to(factor.dtype)
+        outputs[0] = reduced(outputs[0], loss.reduction, divisor)
         return outputs, factor, grads
+
+    def _scale(self, inputs: Tensors, upstreams: Tensors, work: "_Work", factor: Tensor) -> Any:
+        """What to multiply the logits' gradient by before it is rounded to 16 bits, if anything."""
+        if rounds_products(self.dtype, factor.device):
+            return factor  # applied later, it would round the results a second time
+        if self.dtype is not torch.float16 or not (work.rows and inputs[0].shape[1]):
+            return None
+        # A power of two that lifts it near the top of float16's range. Without that, small
+        # probabilities underflow before a loss scale can reach them.
+        bounds = self.rows.gradient_bound(inputs, upstreams)
+        bounds = bounds if work.live is None else bounds.where(work.live, 0)
+        bound = (bounds if work.picked is None else bounds[work.picked]).max()
+        return (13 - bound.log2().ceil().clamp(-100, 100)).exp2()
+
+    def _run_chunks(
+        self, tensors: Tensors, inputs: Tensors, upstreams: Tensors, wanted: Flags, work: "_Work"
+    ) -> tuple[list[Tensor], Head]:
+        """The unreduced outputs, and the first head. `inputs` are the row loss's, rows flat."""
+        loss = self.rows.unreduced()
+        budget = scratch_budget(self.max_scratch_bytes, inputs[0].device)
+        heads = [Head(operands, self.dtype, budget) for operands in self._split(tensors)[0]]
+        needs = [head.scratch(self.widest_shard or head.classes) for head in heads]
+        step = rows_a_chunk(work.rows, needs, budget, strict=self.max_scratch_bytes is not None)
+        starts = range(0, work.rows, step)
+        for head in heads:
+            head.allocate(
+                min(step, work.rows), len(starts), wanted if head is heads[0] else [False] * 3
+            )
+        outputs = [output.zero_() for output in loss.empty_results(inputs)[: len(loss.outputs)]]
+
+        for start in starts:
+            rows: Any = slice(start, start + step)
+            rows = rows if work.picked is None else work.picked[rows]
+            chunk = [head.logits(rows) for head in heads]
+            chunk += _take(inputs[len(heads) :], rows, loss.per_row)
+            results = loss.forward(chunk)
+            for output, part in zip(outputs, results, strict=False):
+                output[rows] = part
+            if any(wanted):
+                kept, parts = results[len(outputs) :], _take(upstreams, rows)
+                (grad,) = loss.backward(chunk, kept, parts, [True], True)
+                heads[0].add_gradient(rows, grad, *_take([work.live], rows))
+        return outputs, heads[0]
+
+
+class _Work(NamedTuple):
+    """The rows to compute."""
+
+    rows: int
+    picked: Tensor | None = None  # their numbers, unless it is all the rows
+    live: Tensor | None = None  # which of them count, unless all do
+
+
+def _work(live: Tensor | None, rows: int, device: torch.device, may_skip: bool) -> _Work:
+    if live is None or (live.is_cpu and live.all()):
+        return _Work(rows)
+    if may_skip and live.is_cpu:  # elsewhere, finding them would stall the device
+        picked = live.reshape(-1).nonzero().squeeze(1)
+        return _Work(len(picked), picked.to(device, non_blocking=True))
+    return _Work(rows, None, live.reshape(-1).to(device, non_blocking=True))
+
+
+def _flat(shape: torch.Size, device: torch.device, tensor: Any, has_rows: bool) -> Any:
+    if tensor is not None and has_rows:
+        tensor = tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
+    return None if tensor is None else tensor.to(device, non_blocking=True)
 
 
 def _readable(tensor: Tensor | None) -> Any:
@@ -197,27 +239,6 @@ def _readable(tensor: Tensor | None) -> Any:
 def _take(tensors: Tensors, rows: slice | Tensor, has_rows: Flags = ()) -> list[Any]:
     pairs = zip(tensors, has_rows or [True] * len(tensors), strict=True)
     return [tensor[rows] if tensor is not None and has else tensor for tensor, has in pairs]
-
-
-def _rows_to_compute(
-    live: Tensor | None, device: torch.device, may_skip: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """Their numbers, unless it is all the rows; and `live`, unless all of them are."""
-    if live is None or (live.is_cpu and live.all()):
-        return None, None
-    live = live.reshape(-1)
-    if may_skip and live.is_cpu:  # elsewhere, finding them would stall the device
-        return live.nonzero().squeeze(1).to(device, non_blocking=True), None
-    return None, live.to(device, non_blocking=True)
-
-
-def _float16_scale(bounds: Tensor, picked: Tensor | None) -> Tensor:
-    """A power of two. Divided by it, the logits' gradient is near the top of float16's range.
-
-    Without that, small probabilities underflow before a loss scale can reach them.
-    """
-    bound = (bounds if picked is None else bounds[picked]).max()
-    return (bound.log2().ceil().clamp(-100, 100) - 13).exp2()
 
 
 def _linear_of_live_rows(x: Any, weight: Any, bias: Any, live: Any, all_values: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""One head's GEMMs, a chunk of rows at a time, within a budget of scratch memory."""
+"""One head's logits and gradients, a chunk of rows at a time, within a budget of scratch memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,30 +8,15 @@ from torch import Tensor
 
 from ..._kernels.contract import working_dtype
 from ..._kernels.tensors.memory import readable
-from ..._kernels.tensors.pages import with_huge_pages
+from ..._kernels.tensors.pages import new_buffer
+from . import gemms
 
 DEFAULT_SCRATCH = {"cpu": 100 << 20}
 DEFAULT_DEVICE_SCRATCH = 1 << 30
 ROW_OVERHEAD = 64  # bytes: the label, the loss, what the forward saves
-LARGEST_CPU_TILE = 8 << 20  # bytes of converted weight: it should stay in cache
-
-
-def gemm_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
-    if device != "cuda":
-        # Few CPUs multiply 16-bit matrices quickly, and only CUDA can sum them into float32.
-        return working_dtype(dtype)
-    if torch.is_autocast_enabled(device) and dtype is not torch.float64:
-        return torch.get_autocast_dtype(device)
-    return dtype
-
-
-def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
-    """out = a @ b, or out += a @ b. A float32 `out` gets the product with no 16-bit rounding."""
-    if a.dtype is out.dtype or not a.is_cuda:
-        out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
-    else:
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
+# In bytes. Both should stay in cache.
+LARGEST_CPU_TILE = 8 << 20  # of converted weight
+LARGEST_PART = 2 << 20  # of a rounded product
 
 
 class Scratch(NamedTuple):
@@ -39,10 +24,17 @@ class Scratch(NamedTuple):
 
     fixed: int
     per_row: int
+    summing: int  # more, if there are several chunks
+
+
+def gradient_dtype(operand: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Wide, unless GEMMs of this dtype would round it anyway."""
+    narrow = gemms.rounds_products(dtype, operand.device) and operand.dtype is dtype
+    return dtype if narrow else working_dtype(dtype)
 
 
 class Head:
-    """Gives each chunk's logits in one reused buffer, and sums the gradients, unrounded."""
+    """Gives each chunk's logits in one reused buffer, and sums the gradients."""
 
     def __init__(self, operands: Sequence[Any], dtype: torch.dtype, budget: int) -> None:
         hidden, weight, bias = operands
@@ -50,29 +42,44 @@ class Head:
         hidden = readable("input", hidden, strided=True)
         self.hidden = hidden.reshape(self.shape[:-1].numel(), self.width)
         self.weight = readable("linear_weight", weight, strided=True)
-        self.bias = None if bias is None else readable("linear_bias", bias)
+        self.bias: Any = None if bias is None else readable("linear_bias", bias)
         self.dtype, self.real = dtype, working_dtype(dtype)
-        self.converted_classes = 0  # at a time, if the weight has another dtype than the GEMMs
-        if weight.dtype is not dtype:
-            tile_bytes = min(budget // 8, LARGEST_CPU_TILE) if weight.is_cpu else budget // 8
-            self.converted_classes = max(1, tile_bytes // max(1, self.width * dtype.itemsize))
+        self.rounds = gemms.rounds_products(dtype, weight.device)
+
+        def rows_within(size: int) -> int:
+            return max(1, size // max(1, self.width * dtype.itemsize))
+
+        tile_bytes = min(budget // 8, LARGEST_CPU_TILE) if weight.is_cpu else budget // 8
+        self.converted_classes = 0 if weight.dtype is dtype else rows_within(tile_bytes)
+        part_rows = rows_within(min(budget // 32, LARGEST_PART))
+        self.part_rows = 2 ** (part_rows.bit_length() - 1) if self.rounds else 0  # GEMMs prefer it
 
     def scratch(self, classes: int) -> Scratch:
         size, wide = self.dtype.itemsize, self.real.itemsize
         fixed = min(classes, self.converted_classes) * self.width * size
-        fixed += 0 if self.bias is None else classes * wide
-        return Scratch(fixed, classes * size + self.width * (2 * size + wide) + ROW_OVERHEAD)
+        fixed += 0 if self.bias is None else classes * wide * (1 + self.rounds)
+        part = self.part_rows * self.width * (size + wide)  # torch widens it before adding it
+        if self.rounds and self.weight.dtype is self.hidden.dtype is self.dtype:
+            return Scratch(fixed, (classes + 3 * self.width) * size + ROW_OVERHEAD, part)
+        per_row = classes * size + self.width * (2 * size + wide) + ROW_OVERHEAD
+        return Scratch(fixed + part, per_row, 0)
 
-    def allocate(self, chunk_rows: int, wanted: Sequence[bool]) -> None:
+    def allocate(self, chunk_rows: int, chunks: int, wanted: Sequence[bool]) -> None:
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
-            return with_huge_pages(self.weight.new_empty(shape, dtype=dtype))
+            return new_buffer(self.weight, shape, dtype)
 
         self._logits = new(self.dtype, chunk_rows, self.classes)
         self._tile = new(self.dtype, min(self.classes, self.converted_classes), self.width)
-        self._hidden_grad = new(self.real, *self.hidden.shape).zero_() if wanted[0] else None
-        self._weight_grad = new(self.real, *self.weight.shape) if wanted[1] else None
-        self._bias_grad = new(self.real, self.classes).zero_() if wanted[2] else None
+        self._hidden_grad = self._weight_grad = self._bias_grad = None
         self._summing = False
+        if wanted[0]:
+            dtype = gradient_dtype(self.hidden, self.dtype)
+            self._hidden_grad = new(dtype, *self.hidden.shape).zero_()
+        if wanted[1]:
+            dtype = self.real if chunks > 1 else gradient_dtype(self.weight, self.dtype)
+            self._weight_grad = new(dtype, *self.weight.shape)
+        if wanted[2]:
+            self._bias_grad = new(self.real, self.classes).zero_()
 
     def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
         step = self.converted_classes or max(1, self.classes)
@@ -81,36 +88,63 @@ class Head:
             tile = self._tile[: len(tile)].copy_(tile) if self.converted_classes else tile
             yield slice(first, first + step), tile
 
+    def _accumulate(self, total: Tensor, a: Tensor, b: Tensor, add: bool, operand: Tensor) -> None:
+        """`total` is a gradient of `operand`."""
+        if total.dtype is self.dtype or not self.rounds:
+            return gemms.multiply(total, a, b, add=int(add))
+        # Unfused, the gradient is rounded once. Rounded terms may stand in for that, not add to it.
+        part, exact = a.new_empty(self.part_rows, self.width), operand.dtype is self.dtype
+        gemms.add_rounded_product(total, a, b, part, add=int(add), exact=exact)
+
     def logits(self, rows: slice | Tensor) -> Tensor:
         self._x = self.hidden[rows].to(self.dtype)
         logits = self._logits[: len(self._x)]
         if self.bias is not None:
             logits.copy_(self.bias)
         for classes, tile in self._tiles():
-            multiply(logits[:, classes], self._x, tile.T, add=self.bias is not None)
+            gemms.multiply(logits[:, classes], self._x, tile.T, add=int(self.bias is not None))
         return logits
 
     def add_gradient(self, rows: slice | Tensor, grad: Tensor, live: Tensor | None) -> None:
         """`grad` is that of the last `logits`. It is 0 in the rows that are not `live`."""
         if self._hidden_grad is not None:
-            x_grad = self._x.new_zeros(self._x.shape, dtype=self.real)
+            dtype = self.real if self.converted_classes else self._hidden_grad.dtype
+            x_grad = self._x.new_zeros(self._x.shape, dtype=dtype)
             for classes, tile in self._tiles():
-                multiply(x_grad, grad[:, classes], tile, add=True)
-            self._hidden_grad[rows] = x_grad
+                self._accumulate(x_grad, grad[:, classes], tile, True, self.hidden)
+            self._hidden_grad[rows] = x_grad.to(self._hidden_grad.dtype)
         if self._weight_grad is not None:
-            x = (
-                self._x if live is None else torch.where(live[:, None], self._x, 0)
-            )  # NaN may be there
-            multiply(self._weight_grad, grad.T, x, add=self._summing)
-        if self._bias_grad is not None:
+            # The other rows may hold NaN.
+            x = self._x if live is None else torch.where(live[:, None], self._x, 0)
+            self._accumulate(self._weight_grad, grad.T, x, self._summing, self.weight)
+        if self._bias_grad is not None and self.rounds:
+            for row in grad:  # `sum` would first widen the whole chunk
+                self._bias_grad += row
+        elif self._bias_grad is not None:
             self._bias_grad += grad.sum(0, dtype=self.real)
         self._summing = True
 
     def gradients(self) -> list[Tensor]:
+        """The wanted ones, each in its `gradient_dtype`. The head cannot be used after this."""
+        del self._logits, self._tile
         if self._weight_grad is not None and not self._summing:
             self._weight_grad.zero_()
         hidden_grad = None if self._hidden_grad is None else self._hidden_grad.view(self.shape)
-        return [g for g in (hidden_grad, self._weight_grad, self._bias_grad) if g is not None]
+        grads, operands = (
+            (hidden_grad, self._weight_grad, self._bias_grad),
+            (self.hidden, self.weight, self.bias),
+        )
+        return [
+            _converted(grad, gradient_dtype(operand, self.dtype))
+            for grad, operand in zip(grads, operands, strict=True)
+            if grad is not None
+        ]
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (
+        tensor if tensor.dtype is dtype else new_buffer(tensor, tensor.shape, dtype).copy_(tensor)
+    )
 
 
 def scratch_budget(max_scratch_bytes: int | None, device: torch.device) -> int:
@@ -119,7 +153,9 @@ def scratch_budget(max_scratch_bytes: int | None, device: torch.device) -> int:
 
 def rows_a_chunk(rows: int, needs: Sequence[Scratch], budget: int, strict: bool) -> int:
     """As few chunks as the budget allows, and even ones."""
-    fixed, per_row = map(sum, zip(*needs, strict=True))
+    fixed, per_row, summing = map(sum, zip(*needs, strict=True))
+    if fixed + max(rows, 1) * per_row > budget:
+        fixed += summing
     most = (budget - fixed) // per_row
     if most < 1 and strict:
         raise ValueError(

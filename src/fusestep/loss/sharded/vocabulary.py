@@ -60,7 +60,7 @@ def forward_over_shards(
 
     saved = torch.stack([top, rest, spreads.sum(0) + (owns.sum(0) - own)]).to(local.saved.dtype)
     divisor = normalizer.clone() if spec.reduction == "mean" and normalizer is not None else None
-    loss = reduced(shaped(torch.where(live, loss, 0)), spec, divisor)
+    loss = reduced(shaped(torch.where(live, loss, 0)), spec.reduction, divisor)
     outputs = LossOutputs(loss, saved, divisor)
     if not stats:
         return outputs

@@ -34,6 +34,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     rows = Rows(variant)
     step = rows.width
     read_job, locate = job_reader(LossJob), inlined(rows.locate)
+    leave = inlined(rows.finish)
 
     def depth_and_slope(job: LossJob, x: Vec, top: Vec) -> tuple[Vec, Operand]:
         if variant.log_prob:  # the caller's, so it may be positive
@@ -104,11 +105,10 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 grad = where(row.confident & (d == 0), row.excess + (row.mass - q), grad)
             grad *= row.factor
         else:
-            power, fraction = exp_factors(d)
+            power, fraction = exp_factors(d, rough=variant.logits.itemsize == 2)
             grad = row.per_exp * power * fraction
         grad *= slope
-        if not rows.along:  # too many streams for the hardware to follow
-            rows.prefetch(job, group, j, out=True)
+        rows.prefetch(job, group, j, backward=True)
         if rows.across and not variant.dense:
             grad = where(group.label == j, row.at_label, grad)
         if not (rows.along or variant.dense):
@@ -134,7 +134,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         while True:
             block = claim_block(memory)
             if block >= settings.blocks:
-                break
+                return leave()
             first = block * settings.groups_per_block
             for number in range(first, min(first + settings.groups_per_block, settings.groups)):
                 group = locate(job, number)

@@ -59,6 +59,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     rows = Rows(variant)
     step, stats, log_prob = rows.width, variant.stats, variant.log_prob
     read_job, locate, lowest = job_reader(LossJob), inlined(rows.locate), inlined(rows.lowest)
+    leave = inlined(rows.finish)
 
     def scaled_logits(job: LossJob, group: Group, j: Vec) -> Vec:
         scaled = rows.scale(job, rows.logits(job, group, j).load())
@@ -210,7 +211,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         while True:
             block = claim_block(memory)
             if block >= settings.blocks:
-                break
+                return leave()
             totals = no_totals()
             first = block * settings.groups_per_block
             for number in range(first, min(first + settings.groups_per_block, settings.groups)):

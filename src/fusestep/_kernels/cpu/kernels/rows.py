@@ -21,7 +21,17 @@ from llvmlite import ir
 from ...contract import working_dtype
 from ...tensors.layout import Strides
 from ..jobs import LossJob, LossVariant
-from ..simd.access import Pieces, Span, element, elements_by_lane, gather, lane_order, working_type
+from ..simd.access import (
+    HALF_UP,
+    Pieces,
+    Span,
+    element,
+    elements_by_lane,
+    finish_streaming,
+    gather,
+    lane_order,
+    working_type,
+)
 from ..simd.maths import tanh_and_slope
 from ..simd.vector import (
     F64,
@@ -197,7 +207,9 @@ class Rows:
         return self._place(job, group, j, self.variant.target, group.target, job.settings.target)
 
     def out(self, job: LossJob, group: Group, j: Vec) -> Span | Pieces:
-        return self._place(job, group, j, self.variant.logits, group.out, job.settings.out)
+        place = self._place(job, group, j, self.variant.logits, group.out, job.settings.out)
+        streaming = self.variant.streaming
+        return place._replace(streaming=streaming) if isinstance(place, Span) else place
 
     def _place(
         self, job: LossJob, group: Group, j: Vec, dtype: torch.dtype, base: Vec, strides: Strides
@@ -213,22 +225,22 @@ class Rows:
         stride = (strides.inner if across else strides.classes) if strided else None
         return Span(dtype, address, self.lanes, count, stride, self.paired)
 
-    def prefetch(self, job: LossJob, group: Group, j: Vec, *, out: bool = False) -> None:
-        """Fetch a vector's worth of the rows that are yet to come."""
+    def prefetch(self, job: LossJob, group: Group, j: Vec, *, backward: bool = False) -> None:
+        """Fetch a vector's worth of what is yet to come."""
         variant, settings = self.variant, job.settings
-        if not variant.strided:
-            self._prefetch(group.logits, variant.logits, settings.logits, j)
-            if variant.dense and not self.along:
-                self._prefetch(group.target, variant.target, settings.target, j)
-            if out:
-                self._prefetch(group.out, variant.logits, settings.out, j)
-
-    def _prefetch(self, base: Vec, dtype: torch.dtype, strides: Strides, j: Vec) -> None:
-        if self.across:
-            ahead = j * strides.classes + 2 * self.lanes
-        else:  # a bundle's rows usually lie end to end
-            ahead = maximum(strides.inner * self.group_rows, LEAST_PREFETCH) + j * self.group_rows
-        Span(dtype, base, self.lanes).prefetch(ahead * dtype.itemsize)
+        streams = [(group.logits, variant.logits, settings.logits)]
+        streams += [(group.target, variant.target, settings.target)] * variant.dense
+        if backward and not variant.streaming:
+            streams.append((group.out, variant.logits, settings.out))
+        for index, (base, dtype, strides) in enumerate([] if variant.strided else streams):
+            if self.across:
+                ahead = j * strides.classes + 2 * self.lanes
+            elif self.along and (backward or index > 0):  # read once, so further on in this row
+                ahead = j + LEAST_PREFETCH
+            else:  # the next group, whose rows usually lie end to end
+                ahead = maximum(strides.inner * self.group_rows, LEAST_PREFETCH)
+                ahead += j * self.group_rows
+            Span(dtype, base, self.lanes).prefetch(ahead * dtype.itemsize)
 
     def pad(self, job: LossJob, group: Group, j: Vec, x: Vec, filler: Operand) -> Vec:
         """`filler` in the lanes that are not this step's classes. Spare rows need no such care."""
@@ -244,7 +256,8 @@ class Rows:
 
     def store(self, job: LossJob, group: Group, j: Vec, x: Vec, logits: Vec) -> None:
         """In place, the logits that the next step overlaps must stay as they were."""
-        self.out(job, group, j).store(self.pad(job, group, j, x, logits) if self.bundled else x)
+        x = self.pad(job, group, j, x, logits) if self.bundled else x
+        self.out(job, group, j).store(x, HALF_UP)
 
     def spread_target(self, job: LossJob, group: Group, j: Vec) -> Vec:
         """q, but for an index target's own term."""
@@ -277,6 +290,10 @@ class Rows:
         """z - top, and the softcap's slope."""
         z, slope = self.cap(job, self.scale(job, x))
         return maximum(z - top, job.settings.floor) if self.variant.floor else z - top, slope
+
+    def finish(self) -> None:
+        if self.variant.streaming:
+            finish_streaming()
 
     def lowest(self) -> Vec:
         return full(-math.inf, self.real, self.lanes)

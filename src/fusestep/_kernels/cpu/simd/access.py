@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, get_type_hints
 import torch
 from llvmlite import ir
 
-from .target import converts_float16
+from ...tensors.pages import CACHE_LINE
+from .target import converts_float16, is_x86
 from .vector import (
     F16,
     F32,
@@ -31,7 +32,8 @@ from .vector import (
     where,
 )
 
-CACHE_LINE = 64
+# As noise, this rounds bfloat16 to nearest with ties away from 0, in half the instructions.
+HALF_UP = 0x8000
 _STORED = {
     torch.float32: F32,
     torch.float64: F64,
@@ -59,7 +61,7 @@ def widen(stored: Vec, dtype: torch.dtype) -> Vec:
     return (where(magnitude >= 0x7C00 << 13, special, finite) | (bits & 0x8000) << 16).view(F32)
 
 
-def _round_to_high_half(x: Vec, noise: Vec | None) -> Vec:
+def _round_to_high_half(x: Vec, noise: "Operand | None") -> Vec:
     """The bits of a float32, whose high half is then the rounded bfloat16."""
     # The clamps keep the carry out of a NaN's sign. Arithmetic's NaNs are quiet, and survive.
     bits = call("umin", call("smin", x.to(F32).view(I32), 0x7FFF0000), 0xFFFF0000)
@@ -71,7 +73,7 @@ def _widen_pairs(stored: Vec) -> Vec:
     return (pairs << 16).shuffle(list(range(stored.lanes)), pairs & 0xFFFF0000).view(F32)
 
 
-def _narrow_pairs(x: Vec, noise: Vec | None) -> Vec:
+def _narrow_pairs(x: Vec, noise: "Operand | None") -> Vec:
     even, odd = halves(_round_to_high_half(x, noise))
     return ((even >> 16) | (odd & 0xFFFF0000)).view(I16, x.lanes)
 
@@ -85,7 +87,7 @@ def lane_order(lanes: int, paired: bool, element: ir.Type = I32) -> Vec:
     return iota(lanes, element).shuffle(elements_by_lane(lanes, paired))
 
 
-def narrow(x: Vec, dtype: torch.dtype, noise: Vec | None = None) -> Vec:
+def narrow(x: Vec, dtype: torch.dtype, noise: "Operand | None" = None) -> Vec:
     """Round to nearest even; or, for bfloat16 with 16 bits of `noise`, at random."""
     if _STORED[dtype] != I16:
         return x.to(_STORED[dtype])
@@ -106,7 +108,7 @@ def _from_stored(stored: Vec, dtype: torch.dtype, paired: bool) -> Vec:
     return _widen_pairs(stored) if paired else widen(stored, dtype)
 
 
-def _to_stored(x: Vec, dtype: torch.dtype, paired: bool, noise: Vec | None = None) -> Vec:
+def _to_stored(x: Vec, dtype: torch.dtype, paired: bool, noise: "Operand | None" = None) -> Vec:
     return _narrow_pairs(x, noise) if paired else narrow(x, dtype, noise)
 
 
@@ -138,6 +140,9 @@ class Span(NamedTuple):
     # For adjacent bfloat16: the even elements fill the first lanes and the odd ones the rest. That
     # converts with no shuffles, but all the spans whose lanes meet must agree on it.
     paired: bool = False
+    # Stores go round the cache, which saves reading the lines that they replace. The address must
+    # be that of a cache line, and the kernel must end with `finish_streaming`.
+    streaming: bool = False
 
     def load(self) -> Vec:
         """The lanes past `present` hold anything."""
@@ -155,7 +160,7 @@ class Span(NamedTuple):
         loaded = self._whole_or(lambda: Vec(builder().load(pointer, align=1)), tail)
         return _from_stored(loaded, self.dtype, self.paired)
 
-    def store(self, x: Vec, noise: Vec | None = None) -> None:
+    def store(self, x: Vec, noise: "Operand | None" = None) -> None:
         x = x.broadcast(self.lanes)
         stored = _to_stored(x, self.dtype, self.paired, noise)
         if self.stride is not None:
@@ -166,7 +171,9 @@ class Span(NamedTuple):
         pointer = _pointer(self.address, stored.value.type)
 
         def whole() -> None:
-            builder().store(stored.value, pointer, align=1)
+            store = builder().store(stored.value, pointer, CACHE_LINE if self.streaming else 1)
+            if self.streaming:
+                store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
 
         def tail() -> None:
             name = f"llvm.masked.store.{mangled(stored.value.type)}.p0"
@@ -220,10 +227,10 @@ class Pieces(NamedTuple):
         whole = concatenate([Vec(builder().load(pointer, align=1)) for pointer in self._pointers()])
         return _from_stored(whole, self.dtype, self.paired)
 
-    def store(self, x: Vec) -> None:
+    def store(self, x: Vec, noise: "Operand | None" = None) -> None:
         """Where a row comes twice, its first piece stays."""
         x = x.broadcast(len(self.rows) * self.width)
-        whole = _to_stored(x, self.dtype, self.paired)
+        whole = _to_stored(x, self.dtype, self.paired, noise)
         for index, pointer in reversed(list(enumerate(self._pointers()))):
             piece = whole.shuffle(list(range(index * self.width, (index + 1) * self.width)))
             builder().store(piece.value, pointer, align=1)
@@ -259,6 +266,12 @@ def stack_buffer(size: int) -> Vec:
         buffer = builder().alloca(ir.ArrayType(I8, size))
     buffer.align = CACHE_LINE
     return from_lanes([builder().ptrtoint(buffer, I64)], weak=True)
+
+
+def finish_streaming() -> None:
+    """On x86, only this orders streaming stores before what the thread does next."""
+    if is_x86():
+        call_llvm("llvm.x86.sse.sfence", ir.VoidType())
 
 
 def fetch_and_increment(address: Vec) -> Vec:

@@ -40,6 +40,10 @@ _FORMATS = {
 }
 
 
+# The same series for a result that is rounded to 16 bits: a minimax fit, good to 2.9e-6.
+_ROUGH_SERIES = (0.999966834, 0.500030139, 0.167874777, 0.0415138412)
+
+
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     """Horner's rule. Callers have several registers in flight, which hides its latency."""
     total: Operand = coefficients[-1]
@@ -49,7 +53,7 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return total
 
 
-def _reduce(x: Vec) -> tuple[Vec, Vec, Vec]:
+def _reduce(x: Vec, rough: bool = False) -> tuple[Vec, Vec, Vec]:
     """(2^n, r, expm1(r) / r), where x = n ln(2) + r."""
     form = _FORMATS[x.element]
     x = maximum(x, -form.bias * math.log(2))  # there n = -bias, which encodes as 0
@@ -62,12 +66,15 @@ def _reduce(x: Vec) -> tuple[Vec, Vec, Vec]:
     else:
         r = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
     power = (shifted.view(form.integer) << form.mantissa_bits).view(x.element)
-    return power, r, _polynomial(r, form.expm1_series)
+    return power, r, _polynomial(r, _ROUGH_SERIES if rough else form.expm1_series)
 
 
-def exp_factors(x: Vec) -> tuple[Vec, Vec]:
-    """A power of two and a number near 1, for a caller that can fuse their product into its own."""
-    power, r, series = _reduce(x)
+def exp_factors(x: Vec, rough: bool = False) -> tuple[Vec, Vec]:
+    """A power of two and a number near 1, for a caller that can fuse their product into its own.
+
+    The product is as accurate as `exp`; or if `rough`, within 3.2e-6.
+    """
+    power, r, series = _reduce(x, rough)
     return power, fma(r, series, 1.0)
 
 

@@ -18,3 +18,7 @@ def converts_float16() -> bool:
 
 def fuses_multiply_add() -> bool:
     return _has("+fma")
+
+
+def is_x86() -> bool:
+    return bool(cpu_target.target_context.codegen().magic_tuple()[0].startswith("x86"))

@@ -1,0 +1,55 @@
+"""The dtype of the linear loss's GEMMs, and products that are summed over several calls."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._kernels.contract import working_dtype
+
+PROCESSOR: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+# AVX512-BF16, AMX or Arm's BF16. Without one, bfloat16 GEMMs are many times slower than float32.
+HAS_BFLOAT16_HARDWARE = torch.backends.mkldnn.is_available() and any(
+    PROCESSOR.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16")
+)
+
+
+def default_gemm_dtype(hidden: torch.dtype, weight: torch.dtype, device: str) -> torch.dtype:
+    """What torch's own GEMM would take, if the device is quick at that; or else a wide one."""
+    dtype = torch.promote_types(hidden, weight)
+    if device not in ("cpu", "cuda"):
+        return working_dtype(dtype)
+    if torch.is_autocast_enabled(device) and dtype is not torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+    quick = device == "cuda" or (dtype is torch.bfloat16 and HAS_BFLOAT16_HARDWARE)
+    return dtype if quick else working_dtype(dtype)
+
+
+def rounds_products(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether each call's result is rounded to 16 bits. CUDA can give it in float32."""
+    return dtype is torch.bfloat16 and device.type == "cpu"
+
+
+def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: int) -> None:
+    """out = a @ b + add * out, rounded once, to the dtype of `out`."""
+    if a.dtype is out.dtype or not a.is_cuda:
+        out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=add)
+    else:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=add, out=out)
+
+
+def add_rounded_product(
+    total: Tensor, a: Tensor, b: Tensor, part: Tensor, *, add: int, exact: bool
+) -> None:
+    """`multiply` into a float32 `total`, by 16-bit GEMMs into `part`, a run of its rows at a time.
+
+    If `exact`, a second GEMM recovers what the first rounded away.
+    """
+    for rows, a_rows in zip(total.split(len(part)), a.split(len(part)), strict=True):
+        rounded = part[: len(rows)]
+        multiply(rounded, a_rows, b, add=0)
+        (rows.add_ if add else rows.copy_)(rounded)
+        if exact:
+            multiply(rounded, a_rows, b, add=-1)
+            rows.add_(rounded)
