@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+RESULTS ?= build
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
@@ -24,10 +25,13 @@ bench: $(VENV)/demo.done
 # These two install nothing: they use the machine's own torch and Triton.
 test-gpu:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
-	$(PYTHON) -m pytest -q -k "on_gpu or gpu_hardware" $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup \
+		--continue-on-collection-errors -m "slow or not slow" -k "on_gpu or gpu_hardware" $(ARGS)
 
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) -m fusestep bench --device cuda $(ARGS)
+	mkdir -p "$(RESULTS)"
+	PYTHONPATH=src $(PYTHON) -m fusestep bench --device cuda --sweep --time-limit 400 \
+		--save "$(RESULTS)/gpu.json" --plot "$(RESULTS)/gpu.png" $(ARGS)
 
 $(VENV)/demo.done: requirements/demo.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)

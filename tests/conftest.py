@@ -16,6 +16,17 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _working_device():
+    """A kernel's fault fails every later CUDA call of its process. xdist replaces a dead worker."""
+    yield
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(params=[pytest.param(name, id=f"on_{name}") for name in BACKENDS])
 def backend(request):
     """Runs the test on each back end. Without a GPU, Triton's interpreter stands in for one."""

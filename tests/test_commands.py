@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from fusestep._kernels import cpu
-from fusestep.bench import workloads
+from fusestep.bench import cases, workloads
+from fusestep.bench.report import Report, print_tables
 from fusestep.cli import main
 from fusestep.loss.linear import gemms
 from tests.helpers import run_python
@@ -36,9 +37,9 @@ def test_check_notices_a_wrong_gradient(monkeypatch, capsys, factor):
 
 
 def test_bench_runs_every_kind_of_case(capsys, tmp_path):
-    cases = ["bfloat16", "dense", "ort", "half ignored", "1000x768", "changing length"]
+    names = ["bfloat16", "dense", "ort", "half ignored", "1000x768", "changing length"]
     plot = ["--plot", str(tmp_path / "plot.png")] if importlib.util.find_spec("matplotlib") else []
-    assert main([*TINY, *cases, *plot, "--json"]) == 0
+    assert main([*TINY, *names, *plot, "--json"]) == 0
     records = {record["case"]: record for record in json.loads(capsys.readouterr().out)["cases"]}
     assert len(records) == 12
     ours = records["loss 2048x32000 bfloat16"]["contenders"]["fusestep"]
@@ -80,3 +81,44 @@ def test_a_missing_extra_is_named():
     """
     errors = run_python(code).stderr
     assert all(f"'{extra}' extra" in errors for extra in ("hf", "onnx", "parity", "bench"))
+
+
+def test_bench_saves_as_it_goes_and_carries_on_past_a_failure(monkeypatch, tmp_path, capsys):
+    saved, seen = tmp_path / "results.json", []
+
+    def broken(setup):
+        seen.append(json.loads(saved.read_text()))
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setitem(cases.CPU_CASES, "loss 65536x50", broken)
+    assert main([*TINY, "4096x1000", "65536x50", "32x10", "--save", str(saved)]) == 1
+    assert "loss 65536x50: Traceback" in capsys.readouterr().err
+    report = json.loads(saved.read_text())
+    assert [case["case"] for case in report["cases"]] == ["loss 4096x1000", "loss 32x10"]
+    assert seen[0]["cases"] == report["cases"][:1]
+    assert "out of memory" in report["failures"]["loss 65536x50"]
+
+
+def test_bench_names_what_it_had_no_time_for(capsys):
+    assert main([*TINY, "32x10", "--time-limit", "0"]) == 0
+    assert "lack of time: loss 32x10" in capsys.readouterr().out
+
+
+def test_the_sweep_ranks_each_kernels_tunings_on_gpu(monkeypatch, capsys):
+    pytest.importorskip("triton")
+    from fusestep.bench import sweep
+
+    assert main([*TINY, "--sweep"]) == 2
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(sweep, "TUNINGS", sweep.TUNINGS[:2])
+    setup, report = workloads.Setup(device, scale=1e-5), Report("a machine", 1e-5)
+    for name in ("loss 8192x50257", "adamw 256M"):
+        report.sweep += sweep.sweep(name, setup, rounds=1)
+    kernels = [record["kernel"].split()[-1] for record in report.sweep]
+    assert kernels == ["forward", "backward", "step"]
+    for record in report.sweep:
+        best, other = record["tunings"]
+        assert best["share_of_copy"] >= other["share_of_copy"] > 0
+        assert {best["vectors"], other["vectors"]} == {2, 4}
+    print_tables(report)
+    assert "adamw 256M step" in capsys.readouterr().out

@@ -1,7 +1,6 @@
 """`fusestep check`: each kernel against torch's own operations in float64."""
 
 import functools
-import importlib.util
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import __version__
-from ._kernels import use_backend
+from ._kernels import missing_for_triton, use_backend
 from ._kernels.contract import FLOAT_DTYPES
 from ._kernels.cpu.build import instruction_set
 from ._kernels.cpu.threads import thread_count
@@ -129,8 +128,8 @@ def _worst_share(pairs: Pairs) -> float:
 def _device_for(backend: str) -> str:
     if backend != "gpu":
         return "cpu"
-    if importlib.util.find_spec("triton") is None:
-        raise ValueError("the gpu back end needs Triton, which comes with CUDA builds of torch")
+    if missing := missing_for_triton():
+        raise ValueError(f"the gpu back end cannot run: {missing}")
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "cpu"
     if not torch.cuda.is_available():

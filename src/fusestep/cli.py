@@ -93,6 +93,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--paddle", metavar="PYTHON", help="an interpreter that has paddlepaddle")
     add("--onnxruntime", metavar="PYTHON", help="an interpreter that has onnxruntime-training-cpu")
     add("--plot", type=Path, metavar="FILE", help="also draw the ratios (.png, .svg, .pdf)")
+    add("--save", type=Path, metavar="FILE", help="also write JSON here, after each case")
+    add("--sweep", action="store_true", help="then time the GPU kernels' warps and tile sizes")
+    add(
+        "--time-limit",
+        type=_at_least(0),
+        default=math.inf,
+        metavar="SECONDS",
+        help="start no case after this long",
+    )
     add("--json", action="store_true", help="print JSON instead of a table")
 
     add = command("parity", _parity, "Compare Paddle with the converter and the fused dialect.")

@@ -1,14 +1,15 @@
-"""Compiles the GPU kernels with no GPU, and prints a JSON line about each. A script, not a test.
+"""Compiles the GPU kernels with no GPU, and prints a JSON line about each.
+
+    python -m tests.kernels.compile_for_gpu 90
 
 The real launch code runs on CPU tensors, so Triton specialises just as it would on a device.
 """
 
 import json
+import math
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -18,12 +19,14 @@ from triton.backends.compiler import GPUTarget
 import fusestep
 from fusestep._kernels import gpu, updates, use_backend
 from fusestep._kernels.contract import AdamSpec, LossInputs, LossSpec
+from tests.kernels.sass import Code, access_widths, disassemble
 
+HOT = ("forward_kernel", "backward_kernel", "adam_kernel", "squares_kernel")
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
-def loss(shape, dtype, dense=False, **options):
-    x = torch.zeros(shape, dtype=dtype, requires_grad=True)
+def loss(shape, dtype, dense=False, offset=0, **options):
+    x = torch.zeros(math.prod(shape) + offset, dtype=dtype)[offset:].view(shape).requires_grad_()
     target = x.detach() if dense else torch.zeros(shape[:1] + shape[2:], dtype=torch.int64)
     result = fusestep.cross_entropy(x, target, **options)
     (result[0] if options.get("return_stats") else result).sum().backward()
@@ -55,57 +58,125 @@ def step_with_float16_moments():
     updates.run_adam(updates.describe(tensors, {role: role for role in tensors}), spec)
 
 
+LLAMA, GPT2 = (16, 131072), (16, 50257)
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4, "return_stats": True}
-CASES = {
-    "wide bfloat16": lambda: loss((16, 131072), BF16),
-    "wide float32": lambda: loss((16, 32000), F32, reduction="none"),
-    "wide float64": lambda: loss((16, 32000), F64),
-    "dense float16": lambda: loss((16, 33712), F16, dense=True),
-    "every option": lambda: loss(
-        (16, 32000), BF16, weight=torch.ones(32000), sample_weight=torch.ones(16), **EVERYTHING
+WEIGHTS = {"weight": torch.ones(LLAMA[1])}
+WITHIN_BUDGET = {
+    "bfloat16": lambda: loss(LLAMA, BF16),
+    "bfloat16, smoothed": lambda: loss(LLAMA, BF16, label_smoothing=0.1),
+    "bfloat16, z-loss": lambda: loss(LLAMA, BF16, z_loss=1e-4),
+    "bfloat16, class weights": lambda: loss(LLAMA, BF16, **WEIGHTS),
+    "bfloat16, 50,257 classes": lambda: loss(GPT2, BF16),
+    "bfloat16, 50,257 classes, smoothed, at an offset": lambda: loss(
+        GPT2, BF16, offset=3, label_smoothing=0.1
     ),
-    "narrow": lambda: loss((4096, 16), F32, normalizer=3),
-    "unaligned narrow": lambda: loss((4096, 17), F32),
-    "unaligned wide": lambda: loss((16, 50257), BF16),
+    "bfloat16, 1,000 classes": lambda: loss((4096, 1000), BF16),
+    "float16, dense target": lambda: loss((16, 33712), F16, dense=True),
+    "float32": lambda: loss((16, 32000), F32, reduction="none"),
+    "float32, 50,257 classes, smoothed, z-loss, class weights": lambda: loss(
+        GPT2, F32, label_smoothing=0.1, z_loss=1e-4, weight=torch.ones(GPT2[1])
+    ),
+    "Adam, float32": lambda: step(F32, lr=torch.tensor(0.1)),
+    "Adam, masters, clipped": lambda: step(BF16, max_grad_norm=1.0),
+    "Adam, stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
+}
+WITHIN_TWICE = {
+    "bfloat16, smoothed, class weights": lambda: loss(LLAMA, BF16, label_smoothing=0.1, **WEIGHTS),
+    "bfloat16, softcap": lambda: loss(LLAMA, BF16, softcap=30.0),
+    "bfloat16, 17 classes": lambda: loss((4096, 17), BF16),
+    "float32, 17 classes": lambda: loss((4096, 17), F32, normalizer=3),
+    "bfloat16, 21 classes on axis 1": lambda: loss((2, 21, 64, 64), BF16),
+    "float32, 21 classes on axis 1": lambda: loss((2, 21, 64, 64), F32),
+}
+WITHOUT_BUDGET = {
+    "float64": lambda: loss((16, 32000), F64),
+    "every option": lambda: loss(
+        LLAMA, BF16, sample_weight=torch.ones(16), **WEIGHTS, **EVERYTHING
+    ),
     "one row of one class": lambda: loss((1, 1), F32),
-    "classes on axis 1": lambda: loss((2, 21, 64, 64), F32),
     "log_prob": through_log_prob,
-    "adam float32": lambda: step(F32, lr=torch.tensor(0.1)),
-    "adam float64": lambda: step(F64, amsgrad=True, max_grad_norm=1.0),
-    "adam master": lambda: step(BF16, max_grad_norm=1.0),
-    "adam stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
-    "adam float16 moments": step_with_float16_moments,
+    "Adam, float64": lambda: step(F64, amsgrad=True, max_grad_norm=1.0),
+    "Adam, float16 moments": step_with_float16_moments,
 }
 
 
-def describe(compiled):
-    ptx = compiled.asm["ptx"]
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder) / "kernel.cubin"
-        cubin.write_bytes(compiled.asm["cubin"])
-        log = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
-    sixteen_bytes = r"\.global[.\w:]*\.(?:v4\.[bf]32|v2\.[bf]64)"
-    return {
-        "registers": int(re.search(rb"REG:(\d+)", log)[1]),
-        "spilled": int(re.search(rb"STACK:(\d+)", log)[1]),
-        "vector_loads": len(re.findall("ld" + sixteen_bytes, ptx)),
-        "vector_stores": len(re.findall("st" + sixteen_bytes, ptx)),
-    }
+class Launch(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    compiled: Any
 
 
-def main(capability):
-    driver = mock.Mock()
+def compiled_by(run, capability):
+    driver, launches = mock.Mock(), []
     driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
 
-    def compile_only(kernel, device, programs, /, **arguments):
-        compiled = kernel.warmup(grid=(programs,), **{"enable_fp_fusion": True, **arguments})
-        print(json.dumps({"case": case, "kernel": kernel.__name__, **describe(compiled)}))
+    def compile_only(kernel, device, programs, *arguments, **options):
+        options.setdefault("enable_fp_fusion", True)
+        compiled = kernel.warmup(*arguments, grid=(programs,), **options)
+        named = dict(zip(kernel.arg_names, arguments, strict=False), **options)
+        launches.append(Launch(kernel.__name__, named, compiled))
 
     for module in (sys.modules[f"{gpu.__name__}.{name}"] for name in ("adam", "cross_entropy")):
         module.launch = compile_only
         module.assert_on_device = lambda flag: None
-    with use_backend("gpu"):
-        for case, run in CASES.items():  # noqa: B007
-            run()
+    # Compiling a kernel takes no C compiler; only launching one does.
+    with use_backend("gpu"), mock.patch("fusestep._kernels.missing_for_triton", lambda: None):
+        run()
+    return launches
+
+
+def instructions_an_element(launch, code):
+    """In the main loop; and with the work that is done once a program, for the loss."""
+    threads, loop = 32 * launch.compiled.metadata.num_warps, len(code.main_loop())
+    if "TILE" not in launch.arguments:
+        return {"loop": loop * threads / launch.arguments["BLOCKS"].block}
+    tile, classes = launch.arguments["TILE"], launch.arguments["shape"].classes
+    if tile.packed:
+        return dict.fromkeys(("loop", "whole"), loop * threads / (tile.rows * classes))
+    width, part = tile.classes * tile.unroll, launch.arguments.get("PART", classes)
+    whole = code.outside_main_loop() * -(-classes // part) + loop * -(-classes // width)
+    return {
+        "loop": loop * threads / (tile.rows * width),
+        "whole": whole * threads / (tile.rows * classes),
+    }
+
+
+def bytes_an_element(launch):
+    arguments = launch.arguments
+    if launch.name == "squares_kernel":
+        return arguments["DTYPE"].itemsize
+    if launch.name == "adam_kernel":  # all but the gradient are read and written
+        dtypes = arguments["DTYPES"]
+        return (
+            2 * sum(dtype.itemsize for dtype in dtypes if dtype is not None) - dtypes.grad.itemsize
+        )
+    operands = (*arguments["inputs"][:2], arguments["out"])
+    return sum(t.itemsize for t in operands if t is not None and t.is_floating_point())
+
+
+def describe(launch):
+    code, usage = Code(launch.compiled), disassemble(launch.compiled, "-res-usage")
+    report = {
+        "kernel": launch.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+    }
+    if launch.name in HOT:
+        loop = code.main_loop()
+        report |= instructions_an_element(launch, code)
+        report["bytes"] = bytes_an_element(launch)
+        report["barriers"] = sum(text.startswith("BAR") for text in loop)
+        report["widths"] = sorted(set(access_widths(loop)))
+    return report
+
+
+def main(capability):
+    for case, run in (WITHIN_BUDGET | WITHIN_TWICE | WITHOUT_BUDGET).items():
+        for launch in compiled_by(run, capability):
+            print(json.dumps({"case": case, **describe(launch)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

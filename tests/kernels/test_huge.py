@@ -8,13 +8,15 @@ import torch
 import fusestep
 from tests.helpers import loss_and_grad
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("huge")]  # one at a time, for memory
 
 
 @pytest.fixture(autouse=True)
 def _fast_back_ends_only(backend):
     if backend == "reference" or (backend == "gpu" and not torch.cuda.is_available()):
         pytest.skip("too slow or too large on this back end")
+    yield
+    torch.cuda.empty_cache()
 
 
 def test_the_last_rows_equal_the_same_rows_alone():

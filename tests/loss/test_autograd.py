@@ -27,8 +27,9 @@ def test_gradcheck_to_second_order(backend, reduction):
     x, y = problem(3, 4, torch.float64)
     weight = torch.rand(4, dtype=torch.float64)
     loss = functools.partial(cross_entropy, target=y, weight=weight, reduction=reduction, **OPTIONS)
-    assert torch.autograd.gradcheck(loss, x, check_batched_grad=True, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(loss, x)
+    with torch.device("cpu"):  # gradcheck draws numbers from a CPU generator
+        assert torch.autograd.gradcheck(loss, x, check_batched_grad=True, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(loss, x)
 
 
 def test_backward_twice(backend):
@@ -39,9 +40,13 @@ def test_backward_twice(backend):
     torch.testing.assert_close(x.grad, 5 * loss_and_grad(F.cross_entropy, x, y)[1])
 
 
+def lazy_zeros_like(tensor):
+    return torch._efficientzerotensor(tensor.shape, device=tensor.device)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("kind", ["plain", "linear", "op"])
-@pytest.mark.parametrize("lazy", [torch._neg_view, lambda t: torch._efficientzerotensor(t.shape)])
+@pytest.mark.parametrize("lazy", [torch._neg_view, lazy_zeros_like])
 def test_an_upstream_gradient_whose_values_are_not_in_memory(backend, lazy, kind, reduction):
     """torch only marks a tensor as negated, or as zero: the derivative of `sgn` is such a zero."""
     x, y = problem()

@@ -162,3 +162,27 @@ def test_nothing_to_learn(rows):
     loss = ours(*operands, y.fill_(-100), gemm_dtype=BF16)
     assert loss.isnan()
     assert not any(grad.any() for grad in torch.autograd.grad(loss, operands))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_gemms_are_aligned_as_cublas_wants(backend, monkeypatch, dtype, reduction):
+    """All of 1,033 classes but the last 9. bfloat16 operands are converted, a tile at a time."""
+    calls, multiply = [], gemms.multiply
+
+    def watched(out, a, b, add):
+        calls.append((out, a, b))
+        multiply(out, a, b, add=add)
+
+    monkeypatch.setattr(gemms, "multiply", watched)
+    monkeypatch.setattr(gemms, "alignment", lambda device: 128)
+    shapes, y = [(64, 128), (1033, 128), (1033,)], torch.randint(1033, (64,))
+    operands = [(torch.randn(shape) / 3).to(dtype).requires_grad_() for shape in shapes]
+    options = {"gemm_dtype": F32, "max_scratch_bytes": 1_300_000}
+    upstream = torch.randn(64) if reduction == "none" else 1.0
+    errors = relative_errors(ours, operands, y, upstream, reduction, **options)
+    assert max(errors) < (1e-6 if dtype is F32 else 2**-8)
+    assert any(9 in out.shape for out, _, _ in calls)
+    for operand in (operand for call in calls for operand in call):
+        assert max(operand.stride()) % 128 == operand.storage_offset() % 128 == 0
+        assert all(size in (9, 64) or size % 128 == 0 for size in operand.shape)

@@ -107,6 +107,26 @@ def test_seeded_random_layouts(backend):
         check(x, target, dim=dim - len(shape), reduction=draw.choice(["none", "sum"]))
 
 
+def at_offset(tensor, offset):
+    return tensor.new_empty(tensor.numel() + offset)[offset:].view_as(tensor).copy_(tensor)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("classes", [7, 37, 304, 1101])
+def test_operands_that_start_at_different_offsets(dtype, classes):
+    for offset in (1, 2, 7):
+        x = at_offset((torch.randn(9, classes) * 4).to(dtype), offset)
+        weight = at_offset(torch.rand(classes, dtype=working(dtype)), offset + 1)
+        check(x, labels(classes, 9), weight, label_smoothing=0.2)
+        check(x, at_offset(soft(9, classes).to(dtype), 2 * offset + 1), reduction="none")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rows_long_enough_to_be_shared_out(dtype):
+    x = (torch.randn(2, 3, 40_003) * 4).to(dtype)
+    check(x[:, :-1], labels(40_003, 2, 2), dim=-1, label_smoothing=0.1)
+
+
 def test_swapped_axes_and_strided_labels():
     check(torch.randn(2, 4, 8).transpose(0, 1), torch.randint(8, (4, 4))[:, ::2], dim=2)
 

@@ -50,18 +50,21 @@ CPU_CASES: Cases = {
     "adamw 64M bfloat16 stochastic": partial(adamw, tensors=16, size=4_000_000, **_STOCHASTIC),
     "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),
 }
-GPU_CASES: Cases = {
+GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
     "loss 16384x131072 bfloat16": partial(loss, shape=(16384, 131072), dtype=bfloat16),
+    "adamw 1B": partial(adamw, tensors=250, size=4_000_000),
+    "linear 4096x4096x128256 bfloat16": partial(
+        linear_loss, rows=4096, width=4096, classes=128256, dtype=bfloat16
+    ),
     "loss 8192x50257 bfloat16": partial(loss, shape=(8192, 50257), dtype=bfloat16),
     "loss 8192x32000": partial(loss, shape=(8192, 32000)),
     "loss 4096x33712 dense": partial(loss, shape=(4096, 33712), dense=True),
     "loss 4194304x17": partial(loss, shape=(4194304, 17)),
     "loss 32x21x512x512": partial(loss, shape=(32, 21, 512, 512)),
     "loss 32x10": partial(loss, shape=(32, 10)),
-    "linear 4096x4096x128256 bfloat16": partial(
-        linear_loss, rows=4096, width=4096, classes=128256, dtype=bfloat16
+    "linear 16384x768x50257 bfloat16": partial(
+        linear_loss, rows=16384, width=768, classes=50257, dtype=bfloat16
     ),
-    "adamw 1B": partial(adamw, tensors=250, size=4_000_000),
     "adamw 1000x768": partial(adamw, tensors=1000, size=768),
     "adamw 1B bfloat16 stochastic": partial(adamw, tensors=250, size=4_000_000, **_STOCHASTIC),
     "adamw 1B bfloat16 masters clipped": partial(adamw, tensors=250, size=4_000_000, **_MASTERS),

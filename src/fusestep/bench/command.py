@@ -1,21 +1,24 @@
 """`fusestep bench`."""
 
 import argparse
-import json
 import os
 import sys
-from collections.abc import Callable
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
 from .._extras import require_extra
+from .._kernels import missing_for_triton
 from .._torch import compiler_failure
 from ..check import describe_device
-from .cases import select
-from .report import Record, print_table, save_plot
-from .timing import OURS, Contender, Mismatch, Workload, check, median_seconds, peak_bytes
+from .cases import Cases, select
+from .report import Record, Report, print_tables, save_json, save_plot
+from .timing import OURS, Mismatch, Workload, check, median_seconds, peak_bytes
 from .workloads import Setup
 
 
@@ -25,17 +28,15 @@ def measure(build: Callable[[Setup], Workload], setup: Setup, rounds: int) -> Re
         workload = build(setup)
     try:
         check(workload)
-        contenders = {**workload.contenders, "floor": Contender(workload.floor)}  # type: ignore[arg-type]
-        seconds = median_seconds(contenders, rounds, setup.device)
+        seconds, floor = median_seconds(workload, rounds, setup.device)
         peaks = {name: peak_bytes(c, setup.device) for name, c in workload.contenders.items()}
     finally:
         for cleanup in reversed(workload.cleanups):
             cleanup()
 
-    def bandwidth(time: float) -> float | None:
-        return workload.traffic and workload.traffic / time / 1e9
+    def bandwidth(seconds: float) -> float | None:
+        return workload.traffic and workload.traffic / seconds / 1e9
 
-    floor = seconds.pop("floor") * workload.floor_share
     return {
         "ratio": min(t for name, t in seconds.items() if not name.startswith(OURS)) / seconds[OURS],
         "floor_seconds": floor,
@@ -47,51 +48,94 @@ def measure(build: Callable[[Setup], Workload], setup: Setup, rounds: int) -> Re
     }
 
 
+def _check_options(options: argparse.Namespace, device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but there is no CUDA device")
+    if device == "cuda" and (missing := missing_for_triton()):
+        raise ValueError(f"the GPU kernels cannot run: {missing}")
+    if options.sweep and device != "cuda":
+        raise ValueError("--sweep tunes the GPU kernels: it needs --device cuda")
+    if options.plot:
+        require_extra("bench", "fusestep bench --plot", "matplotlib")
+    for flag, path in (("--plot", options.plot), ("--save", options.save)):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"{flag}: there is no folder {path.parent}")
+
+
+def _jobs(
+    cases: Cases, options: argparse.Namespace, setup: Setup, report: Report
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Each adds its results to the report."""
+
+    def run_case(name: str) -> None:
+        report.cases.append({"case": name, **measure(cases[name], setup, options.repeats)})
+
+    def run_sweep(name: str) -> None:
+        for record in sweep(name, setup, options.repeats):
+            report.sweep.append(record)
+
+    yield from ((name, partial(run_case, name)) for name in cases)
+    if options.sweep:
+        from .sweep import SWEEPS, sweep  # it imports Triton
+
+        yield from ((f"sweep of {name}", partial(run_sweep, name)) for name in SWEEPS)
+
+
 def run_benchmarks(options: argparse.Namespace) -> int:
+    deadline = time.monotonic() + options.time_limit
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     cases = select(device, options.filters)
     if options.list:
         print("\n".join(cases))
         return 0
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but there is no CUDA device")
-    if options.plot:
-        require_extra("bench", "fusestep bench --plot", "matplotlib")
-        if not options.plot.parent.is_dir():
-            raise ValueError(f"--plot: there is no folder {options.plot.parent}")
+    _check_options(options, device)
     if options.threads:
         torch.set_num_threads(options.threads)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would announce itself
     setup = Setup(
         device, options.scale, not options.no_compile, options.paddle, options.onnxruntime
     )
+    machine = f"{describe_device(device)}, torch {torch.__version__}"
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+        machine += " with huge pages"
+    report = Report(machine, options.scale)
 
-    records: list[Record] = []
     console = Console(stderr=True)
     # Redrawn only between cases: a thread would add noise.
     with Progress(
         console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("", total=len(cases))
-        for name, build in cases.items():
-            bar.update(task, description=name, completed=len(records), refresh=True)
-            try:
-                records.append({"case": name, **measure(build, setup, options.repeats)})
-            except Mismatch as error:
-                print(f"fusestep: {name}: {error}", file=sys.stderr)
-                return 1
-            except compiler_failure() as error:
-                raise ValueError(
-                    f"torch.compile failed; --no-compile leaves it out. {error}"
-                ) from None
+        jobs = list(_jobs(cases, options, setup, report))
+        task = bar.add_task("", total=len(jobs))
+        for done, (name, run) in enumerate(jobs):
+            bar.update(task, description=name, completed=done, refresh=True)
+            if time.monotonic() > deadline:
+                report.out_of_time.append(name)
+            elif failure := _failure_of(run):
+                report.failures[name] = failure
+                print(f"fusestep: {name}: {failure}", file=sys.stderr)
+            if options.save:
+                save_json(report, options.save)
+            if options.plot and report.cases and report.cases[-1]["case"] == name:
+                save_plot(report, options.plot)
 
-    machine = f"{describe_device(device)}, torch {torch.__version__}"
-    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
-        machine += " with huge pages"
     if options.json:
-        print(json.dumps({"machine": machine, "scale": options.scale, "cases": records}, indent=1))
+        print(report.as_json())
     else:
-        print_table(machine, records)
-    if options.plot:
-        save_plot(machine, records, options.plot)
-    return 0
+        print_tables(report)
+    return int(bool(report.failures))
+
+
+def _failure_of(run: Callable[[], None]) -> str | None:
+    """Time on a GPU is too dear to lose the other cases to one."""
+    try:
+        run()
+    except Mismatch as error:
+        return str(error)
+    except compiler_failure() as error:
+        raise ValueError(f"torch.compile failed; --no-compile leaves it out. {error}") from None
+    except OSError:  # a peer's interpreter, which every case would need
+        raise
+    except Exception:
+        return traceback.format_exc()
+    return None

@@ -1,5 +1,7 @@
-"""Benchmark results as a table or a plot."""
+"""Benchmark results as tables, JSON or a plot."""
 
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,45 @@ from .timing import OURS
 Record = dict[str, Any]
 
 
+@dataclass
+class Report:
+    machine: str
+    scale: float
+    cases: list[Record] = field(default_factory=list)
+    sweep: list[Record] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+    out_of_time: list[str] = field(default_factory=list)
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+
+def save_json(report: Report, path: Path) -> None:
+    draft = path.with_name(f"{path.name}.part")  # so that a run that is killed leaves a whole file
+    draft.write_text(report.as_json())
+    draft.replace(path)
+
+
 def _figure(value: float | None, unit: float = 1) -> str:
     if value is None:
         return ""
     return f"{value / unit:.0f}" if value >= 100 * unit else f"{value / unit:.3g}"
 
 
-def print_table(title: str, records: list[Record]) -> None:
+def print_tables(report: Report) -> None:
+    console = Console()
+    console.print(_cases_table(report.machine, report.cases))
+    for record in report.sweep:
+        table = Table("warps", "vectors", "steps", "ms", "of a copy's speed", box=None)
+        table.title = record["kernel"]
+        for *tuning, seconds, share in map(dict.values, record["tunings"]):
+            table.add_row(*map(str, tuning), _figure(seconds, 1e-3), f"{share:.0%}")
+        console.print(table)
+    if report.out_of_time:
+        console.print(f"Not run, for lack of time: {', '.join(report.out_of_time)}")
+
+
+def _cases_table(title: str, records: list[Record]) -> Table:
     headers = ("ms", "peak MiB", "GB/s", "x floor", "ratio")
     table = Table("case", *(Column(h, justify="right") for h in headers), title=title, box=None)
     for record in records:
@@ -38,12 +72,13 @@ def print_table(title: str, records: list[Record]) -> None:
             f"  floor: {'a copy' if copy else 'the GEMMs'}", _figure(floor, 1e-3), "", _figure(copy)
         )
     table.caption = "ratio: the fastest peer's time over fusestep's"
-    Console().print(table)
+    return table
 
 
-def save_plot(title: str, records: list[Record], path: Path) -> None:
+def save_plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    records = report.cases
     figure = Figure(figsize=(10, 1.3 + 0.3 * len(records)), layout="constrained")
     speedups, distances = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     names = [record["case"] for record in records]
@@ -62,5 +97,5 @@ def save_plot(title: str, records: list[Record], path: Path) -> None:
         axes.margins(x=0.15, y=0.02)
         axes.spines[["top", "right"]].set_visible(False)
     speedups.invert_yaxis()
-    figure.suptitle(title)
+    figure.suptitle(report.machine)
     figure.savefig(path, dpi=110)

@@ -105,8 +105,12 @@ def _sample(contender: Contender, calls: int, device: str) -> float:
     return total / calls
 
 
-def median_seconds(contenders: dict[str, Contender], rounds: int, device: str) -> dict[str, float]:
-    """Interleaved, and in a rotating order, so that drift and cache state fall on all alike."""
+def median_seconds(workload: Workload, rounds: int, device: str) -> tuple[dict[str, float], float]:
+    """Of each contender, and of the floor.
+
+    They are interleaved, in a rotating order, so that drift and cache state fall on all alike.
+    """
+    contenders = {**workload.contenders, "floor": Contender(workload.floor)}  # type: ignore[arg-type]
     names = list(contenders)
     warm = {name: min(_sample(contenders[name], 1, device) for _ in range(2)) for name in names}
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -114,4 +118,5 @@ def median_seconds(contenders: dict[str, Contender], rounds: int, device: str) -
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             calls = max(1, int(SHORTEST_SAMPLE / warm[name]))
             samples[name].append(_sample(contenders[name], calls, device))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    floor = statistics.median(samples.pop("floor")) * workload.floor_share
+    return {name: statistics.median(times) for name, times in samples.items()}, floor

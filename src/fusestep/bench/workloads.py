@@ -36,7 +36,7 @@ class Setup(NamedTuple):
         return None
 
 
-def _memory_bound(contenders: dict[str, Contender], traffic: int, footprint: int) -> Workload:
+def memory_bound(contenders: dict[str, Contender], traffic: int, footprint: int) -> Workload:
     """The copy touches as much memory as the case does, so that both meet the same caches."""
     source = torch.ones(min(footprint // 2, LARGEST_COPY) // 4)
     copy = torch.zeros_like(source)
@@ -94,7 +94,7 @@ def loss(
     if setup.liger and x.ndim == 2 and not dense:
         contenders["Liger-Kernel"] = _overwriting(setup.liger.LigerCrossEntropyLoss(), x, target)
     # Forward reads the inputs; backward reads them again and writes the gradient.
-    workload = _memory_bound(
+    workload = memory_bound(
         contenders, 3 * x.nbytes + 2 * target.nbytes, 2 * x.nbytes + target.nbytes
     )
     if dtype is not torch.float32:
@@ -129,7 +129,7 @@ def changing_loss(setup: Setup, rows: int, classes: int) -> Workload:
         compiled = torch.compile(lambda x, y: F.cross_entropy(x, y), dynamic=True)
         contenders["torch.compile"] = contender(compiled)
     mean_bytes = x.nbytes * 3 // 4
-    return _memory_bound(contenders, 3 * batches * mean_bytes, 2 * mean_bytes)
+    return memory_bound(contenders, 3 * batches * mean_bytes, 2 * mean_bytes)
 
 
 def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
@@ -142,7 +142,7 @@ def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
 
     contenders = {OURS: Contender(ours)}
     contenders["torch eager"] = _differentiated(F.cross_entropy, [x.detach().requires_grad_()], y)
-    workload = _memory_bound(contenders, 4 * x.nbytes, 3 * x.nbytes)
+    workload = memory_bound(contenders, 4 * x.nbytes, 3 * x.nbytes)
     if setup.onnxruntime and setup.device == "cpu":
         add_outside_peer(workload, "ONNX Runtime", setup.onnxruntime, x, y)
     return workload
@@ -253,6 +253,6 @@ def adamw(
         for contender, params in zip(contenders.values(), (ours, theirs), strict=True):
             _with_new_gradients(contender, params, absent_share)
     updated = round(tensors * (1 - absent_share)) * size
-    workload = _memory_bound(contenders, moved * updated, held * tensors * size)
+    workload = memory_bound(contenders, moved * updated, held * tensors * size)
     workload.tolerance = 1e-5 if dtype is torch.float32 else 1e-2
     return workload

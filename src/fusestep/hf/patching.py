@@ -8,7 +8,7 @@ inside the head's forward, because FSDP frees the head's weight when that return
 import functools
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from .._kernels.tensors.memory import PLAIN_TYPES
 from .._torch import module_hooks, not_compiled, wrapped_module
 from ..loss import cross_entropy, linear_cross_entropy
+from .host_labels import send_to_host
 from .probe import Transform, probe
 
 LOSS_OPTIONS = (
@@ -200,13 +201,17 @@ class _Call:
         weight = self.options.get("weight")
         return self.options if weight is None else {**self.options, "weight": weight.to(device)}
 
-    def head_forward(self, hidden: Tensor) -> Tensor:
+    def fused_head(self) -> Callable[[Tensor], Tensor]:
+        targets = self._targets(self.labels, self.shift_labels)
+        return functools.partial(self._head_forward, send_to_host(targets))
+
+    def _head_forward(self, receive_targets: Callable[[], Tensor], hidden: Tensor) -> Tensor:
         head, transform = self.head, self.state.transform
         assert transform is not None
         if type(head.weight) not in PLAIN_TYPES and not torch.compiler.is_compiling():
             self.state.warn_once(_fallback(f"the head's weight is a {type(head.weight).__name__}"))
             return F.linear(hidden, head.weight, head.bias)
-        targets = self._targets(self.labels, self.shift_labels)
+        targets = receive_targets()
         self.loss = (
             linear_cross_entropy(
                 hidden.flatten(0, -2),
@@ -250,7 +255,7 @@ def _forward(model: Any, previous: Any, /, *args: Any, **kwargs: Any) -> Any:
             if reason := _obstacle(head, state):
                 state.warn_once(_fallback(reason))
             else:
-                overrides.enter_context(_overridden(head, "forward", call.head_forward))
+                overrides.enter_context(_overridden(head, "forward", call.fused_head()))
         outputs = forward(*args, **kwargs)
     if call.loss is None:
         return outputs

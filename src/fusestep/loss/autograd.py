@@ -6,7 +6,7 @@ and subclasses take the op. Derivatives that no kernel gives come from the loss'
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any
 
 import torch
@@ -51,6 +51,21 @@ class Loss(ABC):
         """The outputs, from torch operations that autograd can differentiate in any way."""
 
 
+def scaled_gradients(
+    grads: Tensors, factor: Tensor, operands: Tensors, wanted: Flags
+) -> list[Tensor]:
+    """Uses up `grads`. A GPU also narrows each to its operand's dtype, in the same pass.
+
+    A CPU would do that through a wide temporary, so there it is left to autograd.
+    """
+    results = []
+    for grad, operand in zip(grads, compress(operands, wanted), strict=True):
+        narrows = not grad.is_cpu and grad.dtype is not operand.dtype
+        out = torch.empty_like(grad, dtype=operand.dtype) if narrows else grad
+        results.append(torch.mul(grad, factor, out=out))
+    return results
+
+
 def _remember(ctx: Any, loss: Loss, tensors: Tensors, kept: list[Tensor], inplace: bool) -> None:
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
@@ -73,8 +88,10 @@ def _backward(ctx: Any, upstreams: Tensors, needed: Flags, op: Any) -> list[Any]
         grads = _backward_by_reference(loss, tensors, upstreams, needed)
     elif loss.early == wanted and kept:
         factor = upstreams[0] * kept[0]
-        private = ctx.owns_results and not seen  # an op's results must stay as they are
-        grads = [grad.mul_(factor) if private else grad * factor for grad in kept[1:]]
+        if ctx.owns_results and not seen:
+            grads = scaled_gradients(kept[1:], factor, tensors, wanted)
+        else:  # an op's results must stay as they are
+            grads = [grad * factor for grad in kept[1:]]
     elif seen:
         grads = op(kept, list(upstreams), wanted, *tensors, *flatten(loss))
     else:

@@ -5,51 +5,56 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
-from ..contract import AdamBatch, AdamSpec
+from ..contract import AdamBatch, AdamDtypes, AdamSpec
 from ..tensors.lists import norm_table, piece_starts
-from .adam_kernels import adam_kernel, prepare_kernel, squares_kernel, total_kernel
+from .adam_kernels import Batch, Rule, adam_kernel, prepare_kernel
 from .launch import TRITON_DTYPES, launch, upload
+from .norm_kernels import squares_kernel, total_kernel
+from .tensor_lists import Blocks
+from .tiles import VECTOR_BYTES, WARP, Tuning, current_tuning
 
-ADAM_PIECE, ADAM_BLOCK = 1 << 13, 1 << 10
-NORM_PIECE, NORM_BLOCK = 1 << 16, 1 << 11
 PREPARE_BLOCK = 128
+
+
+def _blocks(itemsize: int, tuning: Tuning, operands: int) -> Blocks:
+    """`itemsize` is the widest operand's. Threads would have to trade longer vectors of it."""
+    vector = VECTOR_BYTES // itemsize
+    block = WARP * tuning.warps * vector * max(1, tuning.vectors // operands)
+    return Blocks(vector, block, block * tuning.steps * operands * 2)
 
 
 def _log(beta: float) -> float:
     return math.log(beta) if beta else -math.inf
 
 
-def adam(
-    batch: AdamBatch,
-    spec: AdamSpec,
-    grad_factor: Tensor | None,
-    skip: Tensor | None,
-) -> None:
-    entries, starts = batch.table, piece_starts(batch.table, ADAM_PIECE)
-    table = upload(batch.device, entries, starts)
-    shared = {
-        "table": table,
-        "tensors": len(entries),
-        "constants": table.new_empty((len(entries), 4), dtype=torch.float64),
-        "skip": None if skip is None else skip.view(torch.uint8),
-    }
-    # A rate on the device is read there, so that a captured step follows its schedule.
-    lr = spec.lr
-    lr_tensor = (
-        lr.to(batch.device)
-        if isinstance(lr, Tensor) and (not lr.is_cpu or batch.device.type == "cpu")
-        else None
+def adam(batch: AdamBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Tensor | None) -> None:
+    device, count, tuning = batch.device, len(batch.table), current_tuning()
+    blocks = _blocks(max(dtype.itemsize for dtype in batch.dtypes if dtype), tuning, operands=4)
+    starts = piece_starts(batch.table, blocks.piece)
+    table = upload(device, batch.table, starts)
+    constants = table.new_empty((count, 4), dtype=torch.float64)
+    shared = Batch(table, constants, None if skip is None else skip.view(torch.uint8)), count
+    rule = Rule(
+        counts_steps=spec.step is None,
+        bias_correction=spec.bias_correction,
+        raw_eps=spec.raw_eps,
+        decay_after=spec.decay_after,
+        stochastic=spec.seed is not None,
+        follow_rounded=spec.follow_rounded,
+        write_weight=spec.write_weight,
+        write_delta=spec.write_delta,
     )
-    seed = spec.seed or 0
+    # A rate on the device is read there, so that a captured step follows its schedule.
+    lr, seed = spec.lr, spec.seed or 0
+    on_device = isinstance(lr, Tensor) and (not lr.is_cpu or device.type == "cpu")
     launch(
         prepare_kernel,
-        batch.device,
-        cdiv(len(entries), PREPARE_BLOCK),
-        **shared,
-        lr_tensor=lr_tensor,
-        lr=float(lr) if lr_tensor is None else 0.0,
+        device,
+        -(-count // PREPARE_BLOCK),
+        *shared,
+        lr_tensor=lr.to(device) if isinstance(lr, Tensor) and on_device else None,
+        lr=0.0 if on_device else float(lr),
         log_beta1=_log(spec.beta1),
         log_beta2=_log(spec.beta2),
         eps=spec.eps,
@@ -57,51 +62,34 @@ def adam(
         step=float(spec.step or 0),
         seed_low=seed & 0xFFFFFFFF,
         seed_high=(seed >> 32) & 0xFFFFFFFF,
-        COUNTS_STEPS=spec.step is None,
-        BIAS_CORRECTION=spec.bias_correction,
-        RAW_EPS=spec.raw_eps,
-        DECAY_AFTER=spec.decay_after,
+        RULE=rule,
         BLOCK=PREPARE_BLOCK,
     )
     launch(
         adam_kernel,
-        batch.device,
+        device,
         int(starts[-1]),
-        **shared,
+        *shared,
         grad_factor=grad_factor,
         sign=-1.0 if spec.maximize else 1.0,
         l2=spec.l2,
         beta1=spec.beta1,
         beta2=spec.beta2,
-        **{
-            f"{name.upper()}_DTYPE": TRITON_DTYPES[dtype]
-            for name, dtype in batch.dtypes._asdict().items()
-        },
-        STOCHASTIC=spec.seed is not None,
-        FOLLOW_ROUNDED=spec.follow_rounded,
-        WRITE_WEIGHT=spec.write_weight,
-        WRITE_DELTA=spec.write_delta,
-        PIECE=ADAM_PIECE,
-        BLOCK=ADAM_BLOCK // 2 if batch.dtypes.weight is torch.float64 else ADAM_BLOCK,
+        DTYPES=AdamDtypes._make(map(TRITON_DTYPES.get, batch.dtypes)),
+        RULE=rule,
+        BLOCKS=blocks,
+        num_warps=tuning.warps,
     )
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
-    device, entries = tensors[0].device, norm_table(tensors)
-    starts = piece_starts(entries, NORM_PIECE)
-    pieces = int(starts[-1])
+    device, entries, tuning = tensors[0].device, norm_table(tensors), current_tuning()
+    blocks = _blocks(tensors[0].itemsize, tuning, operands=1)
+    starts = piece_starts(entries, blocks.piece)
+    pieces, table = int(starts[-1]), upload(device, entries, starts)
     partials = torch.empty(max(pieces, 1), dtype=torch.float64, device=device)
-    total = partials.new_empty(())
-    launch(
-        squares_kernel,
-        device,
-        pieces,
-        table=upload(device, entries, starts),
-        tensors=len(entries),
-        partials=partials,
-        DTYPE=TRITON_DTYPES[tensors[0].dtype],
-        PIECE=NORM_PIECE,
-        BLOCK=NORM_BLOCK // 2 if tensors[0].dtype is torch.float64 else NORM_BLOCK,
-    )
-    launch(total_kernel, device, 1, partials=partials, count=pieces, total=total, num_warps=8)
+    total, dtype = partials.new_empty(()), TRITON_DTYPES[tensors[0].dtype]
+    arguments = (table, len(entries), partials, dtype, blocks)
+    launch(squares_kernel, device, pieces, *arguments, num_warps=tuning.warps)
+    launch(total_kernel, device, 1, partials, pieces, total, num_warps=16)
     return total

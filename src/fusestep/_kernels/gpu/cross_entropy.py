@@ -1,83 +1,84 @@
-"""Chooses tiles for the cross-entropy kernels, and launches them."""
+"""Describes a loss to the cross-entropy kernels, and launches them."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
-from triton import language as tl
 
 from .. import reference
 from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import assert_on_device, bad_labels
 from ..tensors.layout import Layout, arrange
-from .backward_kernel import backward_kernel
-from .forward_kernel import forward_kernel, reduce_kernel
+from .backward_kernel import Upstream, backward_kernel
+from .forward_kernel import PARTIALS, Results, forward_kernel, reduce_kernel
 from .launch import launch
+from .loss_terms import Formula, Numbering
+from .tile_access import Shape
+from .tiles import Placement, Tile, Tuning, choose_tile, current_tuning
 
-TILE_BYTES = 8192  # of logits: four 16-byte loads a thread, with four warps
-BACKWARD_TILES = 4
-
-
-def _tile(layout: Layout, dtype: torch.dtype, heavy: bool) -> tuple[int, int]:
-    """(rows, classes). Variants that hold more values an element get fewer elements."""
-    elements = TILE_BYTES // dtype.itemsize // (2 if heavy else 1)
-    rows, classes = next_power_of_2(layout.inner), next_power_of_2(layout.classes)
-    if layout.logits.inner == 1 and layout.logits.classes != 1:
-        rows = min(rows, 128)
-        return rows, min(classes, max(1, elements // 4 // rows))
-    if classes >= elements // 2:
-        return 1, min(classes, elements)
-    return min(rows, 128, max(1, elements // 4 // classes)), classes
+LARGEST_VECTOR = 64  # bytes: eight float64 targets beside eight 16-bit logits
 
 
-def _shared_arguments(
-    inputs: LossInputs, spec: LossSpec, *, out: bool, inplace: bool = False, stats: bool = False
-) -> tuple[dict[str, Any], Layout, int]:
-    """What both kernels take, the layout, and the number of row groups."""
-    layout, logits, target, result = arrange(*inputs[:2], spec.dim, out=out, inplace=inplace)
-    dense = target.is_floating_point()
+class _Setup(NamedTuple):
+    arguments: tuple[Any, ...]  # that both kernels take after their tensors
+    groups: int  # of rows
+    tile: Tile
+    options: dict[str, Any]
+
+
+@functools.lru_cache(maxsize=1024)
+def _setup(
+    layout: Layout,
+    spec: LossSpec,
+    places: tuple[Any, ...],
+    tuning: Tuning,
+    has_weights: bool,
+    stats: bool = False,
+    from_log_prob: bool = False,
+) -> _Setup:
+    """`places` has the item size and address of the logits, and of any dense target and output."""
+    strides = (layout.logits, layout.target, layout.out)
+    operands = tuple(
+        place and Placement(s, *place) for s, place in zip(strides, places, strict=True)
+    )
+    dense, cap = places[1] is not None, spec.softcap or 1.0
     spread = dense or spec.smoothing != 0
-    rows, block = _tile(layout, logits.dtype, spread or stats or spec.softcap is not None)
-    widest_step = max(layout.logits.classes, layout.target.classes, layout.out.classes, 1)
-    reach = (layout.classes + (BACKWARD_TILES + 1) * block + spec.first_class) * widest_step
-    arguments = {
-        "logits": logits,
-        "target": target,
-        "out": result,
-        **{
-            f"{operand}_{axis}": stride
-            for operand in ("logits", "target", "out")
-            for axis, stride in getattr(layout, operand)._asdict().items()
-        },
-        "class_weight": inputs.class_weight,
-        "row_weight": inputs.row_weight,
-        "middle": layout.middle,
-        "inner": layout.inner,
-        "classes": layout.classes,
-        "rows": layout.rows,
-        "ignore_index": spec.ignore_index,
-        "first_class": spec.first_class,
-        "total_classes": spec.total_classes or layout.classes,
-        "target_scale": spec.target_scale,
-        "target_shift": spec.target_shift(layout.classes),
-        "logit_scale": spec.logit_scale,
-        "softcap": spec.softcap or 1.0,
-        "z_loss": spec.z_loss,
-        "DENSE": dense,
-        "SPREAD": spread,
-        "SOFTCAP": spec.softcap is not None,
-        "Z_LOSS": spec.z_loss != 0,
-        "FLOOR": spec.floor,
-        "UNIT_MASS": spec.unit_mass,
-        # A row's start is always a 64-bit offset; those within it only when they must be.
-        "INDEX": tl.int32 if reach < 2**31 else tl.int64,
-        "ROWS": rows,
-        "BLOCK": block,
-        # Fusing scale * x - top would leave the largest logit a rounding error away from 0.
-        "enable_fp_fusion": spec.logit_scale == 1 and spec.softcap is None,
-    }
-    return arguments, layout, layout.outer * layout.middle * cdiv(layout.inner, rows)
+    tile = choose_tile(layout, operands, tuning, weighted=spread and has_weights)
+    formula = Formula(
+        dense=dense,
+        spread=spread,
+        weighted=spread and has_weights,
+        scaled=spec.logit_scale != cap,
+        softcap=spec.softcap is not None,
+        z_loss=spec.z_loss != 0,
+        floor=spec.floor,
+        unit_mass=spec.unit_mass,
+        stats=stats,
+        one_tile=tile.packed != 0,
+        from_log_prob=from_log_prob,
+    )
+    arguments = (
+        Shape(layout.rows, layout.middle, layout.inner, layout.classes, strides),
+        Numbering(spec.ignore_index, spec.first_class, spec.total_classes or layout.classes),
+        spec.target_scale,
+        spec.target_shift(layout.classes),
+        spec.logit_scale / cap,
+        cap,
+        spec.z_loss,
+        formula,
+        tile,
+    )
+    groups = layout.outer * layout.middle * -(-layout.inner // tile.rows)
+    # Fusing scale * x - top would leave the largest logit a rounding error away from 0.
+    fuse = not (formula.scaled or formula.softcap)
+    return _Setup(arguments, groups, tile, {"num_warps": tuning.warps, "enable_fp_fusion": fuse})
+
+
+def _place(tensor: Tensor | None) -> tuple[int, int] | None:
+    if tensor is None or tensor.dtype is torch.int64:
+        return None
+    return tensor.itemsize, tensor.data_ptr() % LARGEST_VECTOR
 
 
 def loss_forward(
@@ -90,45 +91,41 @@ def loss_forward(
 ) -> LossOutputs:
     if inputs.logits.numel() == 0:
         return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
-    arguments, layout, groups = _shared_arguments(inputs, spec, out=log_prob, stats=stats)
-    saved = inputs.logits.new_empty((3, layout.rows), dtype=working_dtype(inputs.logits.dtype))
-    per_row = spec.reduction == "none"
-    outputs = LossOutputs(
-        loss=saved.new_empty(layout.row_shape if per_row else ()),
-        saved=saved,
-        divisor=saved.new_empty(()) if spec.reduction == "mean" else None,
-        entropy=saved.new_empty(layout.row_shape) if stats else None,
-        argmax=saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None,
-        log_prob=arguments["out"],
+    layout, logits, target, out = arrange(inputs.logits, inputs.target, spec.dim, out=log_prob)
+    setup = _setup(
+        layout,
+        spec,
+        (_place(logits), _place(target), _place(out)),
+        current_tuning(),
+        inputs.class_weight is not None,
+        stats=stats,
     )
-    partials = saved.new_empty((groups, 3), dtype=torch.float64)
+    saved = logits.new_empty((3, layout.rows), dtype=working_dtype(logits.dtype))
+    per_row, device = spec.reduction == "none", logits.device
+    loss = saved.new_empty(layout.row_shape if per_row else ())
+    divisor = saved.new_empty(()) if spec.reduction == "mean" else None
+    entropy = saved.new_empty(layout.row_shape) if stats else None
+    argmax = saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None
+    partials = saved.new_empty(setup.groups * PARTIALS.value, dtype=torch.float64)
     labels_are_good = saved.new_empty((), dtype=torch.int32)
+
+    inputs = LossInputs(logits, target, inputs.class_weight, inputs.row_weight)
+    results = Results(saved, loss if per_row else None, entropy, argmax, partials)
     launch(
         forward_kernel,
-        saved.device,
-        groups,
-        **arguments,
-        saved=saved,
-        losses=outputs.loss if per_row else None,
-        entropy=outputs.entropy,
-        argmax=outputs.argmax,
-        partials=partials,
+        device,
+        setup.groups,
+        inputs,
+        out,
+        results,
+        *setup.arguments,
+        **setup.options,
     )
-    launch(
-        reduce_kernel,
-        saved.device,
-        1,
-        partials=partials,
-        programs=groups,
-        normalizer=normalizer,
-        loss=None if per_row else outputs.loss,
-        divisor=outputs.divisor,
-        labels_are_good=labels_are_good,
-        num_warps=8,
-    )
-    if not arguments["DENSE"]:
+    totals = (None if per_row else loss, divisor, labels_are_good)
+    launch(reduce_kernel, device, 1, partials, setup.groups, normalizer, *totals, num_warps=16)
+    if target.dtype is torch.int64:
         assert_on_device(labels_are_good)
-    return outputs
+    return LossOutputs(loss, saved, divisor, entropy, argmax, out)
 
 
 def loss_backward(
@@ -142,19 +139,30 @@ def loss_backward(
 ) -> Tensor:
     if inputs.logits.numel() == 0:
         return reference.loss_backward(inputs, spec, saved, upstream, divisor)
-    arguments, layout, groups = _shared_arguments(inputs, spec, out=True, inplace=inplace)
-    if saved is None and not arguments["DENSE"]:  # no forward has seen these labels
-        bad = bad_labels(inputs.target, arguments["total_classes"], spec.ignore_index)
+    layout, logits, target, out = arrange(*inputs[:2], spec.dim, out=True, inplace=inplace)
+    assert out is not None
+    tuning = current_tuning()
+    setup = _setup(
+        layout,
+        spec,
+        (_place(logits), _place(target), _place(out)),
+        tuning,
+        inputs.class_weight is not None,
+        from_log_prob=saved is None,
+    )
+    if saved is None and target.dtype is torch.int64:  # no forward has seen these labels
+        bad = bad_labels(target, spec.total_classes or layout.classes, spec.ignore_index)
         assert_on_device(~bad.any())
+    part = setup.tile.classes * setup.tile.unroll * tuning.steps
     launch(
         backward_kernel,
-        upstream.device,
-        groups * cdiv(layout.classes, BACKWARD_TILES * arguments["BLOCK"]),
-        **arguments,
-        saved=saved,
-        upstream=upstream,
-        divisor=divisor,
-        TILES=BACKWARD_TILES,
-        UPSTREAM_STEP=int(upstream.numel() > 1),
+        logits.device,
+        setup.groups * -(-layout.classes // part),
+        LossInputs(logits, target, inputs.class_weight, inputs.row_weight),
+        out,
+        Upstream(saved, upstream, int(upstream.numel() > 1), divisor),
+        *setup.arguments,
+        part,
+        **setup.options,
     )
-    return arguments["out"]
+    return out

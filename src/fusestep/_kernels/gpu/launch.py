@@ -18,16 +18,18 @@ TRITON_DTYPES = {
 }
 
 
-def launch(kernel: Any, device: torch.device, programs: int, /, **arguments: Any) -> None:
+def launch(
+    kernel: Any, device: torch.device, programs: int, *arguments: Any, **options: Any
+) -> None:
     if programs == 0:
         return
-    arguments.setdefault("enable_fp_fusion", True)  # the default differs between Triton versions
+    options.setdefault("enable_fp_fusion", True)  # the default differs between Triton versions
     if device.type == "cuda":
-        with torch.cuda.device(device):
-            kernel[(programs,)](**arguments)
+        with torch.cuda.device(device.index):
+            kernel[(programs,)](*arguments, **options)
     elif INTERPRETED.value:
         with np.errstate(all="ignore"):  # a GPU does not warn about infinities either
-            kernel[(programs,)](**arguments)
+            kernel[(programs,)](*arguments, **options)
     else:
         raise ValueError(
             f"the gpu back end got a tensor on {device}: expected CUDA, or TRITON_INTERPRET=1"

@@ -4,28 +4,70 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+INF = tl.constexpr(float("inf"))
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
-def precise_exp(x: tl.tensor) -> tl.tensor:
-    """`tl.exp` rounds x * log2(e), which costs |x| ULP in float32. This puts that error back."""
-    if x.dtype == tl.float64:
-        result = tl.exp(x)
+def lowest(REAL: tl.constexpr) -> tl.tensor:
+    return tl.full(
+        (), -1.7976931348623157e308 if tl.float64 == REAL else -3.4028234663852886e38, REAL
+    )
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c, rounded once. Constants are float32."""
+    if INTERPRETED:  # it would round the product
+        result = (a.to(tl.float64) * (tl.zeros_like(a) + b) + c).to(a.dtype)
     else:
-        x = tl.where(x < -110.0, -110.0, x)
-        n = tl.floor(x * 1.4426950408889634 + 0.5)
-        r = (x - n * 0.693359375) + n * 2.1219444005469057e-4
-        result = tl.exp2(n) * tl.exp(r)
+        result = tl.fma(a, b, c)
     return result
 
 
 @triton.jit
-def expm1(x: tl.tensor) -> tl.tensor:
+def _saturated(x: tl.tensor) -> tl.tensor:
+    """Clamped to [0, 1], with NaN as 0. The instruction that gives x does this at no cost."""
+    if INTERPRETED:
+        result = tl.where(x > 0, tl.minimum(x, 1.0), 0.0)
+    else:
+        result = tl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
+    return result
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """For x up to 0, to a few ULP. `tl.exp` rounds x * log2(e), which costs |x| ULP.
+
+    This errs on the low side on purpose, so that the correction is positive and can be saturated:
+    at -inf it would be NaN.
+    """
+    if x.dtype == tl.float64:
+        result = tl.exp(x)
+    else:
+        power = x * (LOG2_E * (1 + 2**-22))
+        rough = tl.exp2(power)
+        result = fma(rough, _saturated(fma(power, -LN_2, x)), rough)
+    return result
+
+
+@triton.jit
+def _expm1_series(x: tl.tensor) -> tl.tensor:
+    """For |x| up to 0.5."""
     TERMS: tl.constexpr = 15 if x.dtype == tl.float64 else 8
-    series = tl.full(x.shape, 1.0, x.dtype)
-    for k in tl.static_range(TERMS, 1, -1):
-        series = 1.0 + series * (x * (1.0 / k))
-    return tl.where(tl.abs(x) < 0.5, x * series, tl.exp(x) - 1.0)
+    coefficient = tl.full((), 1.0, x.dtype)
+    for k in tl.static_range(2, TERMS + 1):
+        coefficient /= k
+    series = tl.zeros_like(x) + coefficient
+    for k in tl.static_range(TERMS, 2, -1):
+        coefficient *= k
+        series = fma(series, x, coefficient)
+    return fma(x * x, series, x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < 0.5, _expm1_series(x), exp(x) - 1.0)
 
 
 @triton.jit
@@ -55,13 +97,24 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """Within 1 ULP, for x from 1 to 2. `/` would first guard against other ranges."""
+    if INTERPRETED or x.dtype == tl.float64:
+        result = 1.0 / x
+    else:
+        result = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+    return result
+
+
+@triton.jit
 def tanh_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     twice = -2.0 * tl.abs(x)
-    small = tl.exp(twice)
-    inverse = 1.0 / (1.0 + small)
-    ratio = small * inverse
-    magnitude = tl.where(twice < -1.0, 1.0 - 2.0 * ratio, -expm1(twice) * inverse)
-    return tl.where(x < 0, -magnitude, magnitude), 4.0 * ratio * inverse
+    small = tl.exp(twice) if x.dtype == tl.float64 else tl.exp2(twice * LOG2_E)
+    inverse = _reciprocal(1.0 + small)
+    negated = tl.where(twice < -0.5, small - 1.0, _expm1_series(twice)) * inverse
+    return negated * tl.where(x < 0, 1.0, -1.0), 4.0 * small * inverse * inverse
 
 
 @triton.jit
@@ -89,13 +142,11 @@ def widen(x: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def column_sum(
-    partials: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, COLUMN: tl.constexpr
-) -> tl.tensor:
-    """In a fixed order."""
-    BLOCK: tl.constexpr = 2048
+def column_sums(partials: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Of a (count, WIDTH) array, in a fixed order."""
+    BLOCK: tl.constexpr = 8192
     sums = tl.zeros((BLOCK,), tl.float64)
-    for start in range(0, count, BLOCK):
-        index = start + tl.arange(0, BLOCK).to(tl.int64)
-        sums += tl.load(partials + index * WIDTH + COLUMN, mask=index < count, other=0.0)
-    return tl.sum(sums)
+    for start in range(0, count * WIDTH, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        sums += tl.load(partials + index, mask=index < count * WIDTH, other=0.0)
+    return tl.sum(tl.reshape(sums, (BLOCK // WIDTH, WIDTH)), 0)

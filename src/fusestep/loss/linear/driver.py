@@ -19,7 +19,7 @@ from torch import Tensor
 from ..._kernels.contract import working_dtype
 from ..._kernels.tensors.memory import readable
 from ..._torch import process_group
-from ..autograd import Flags, Loss
+from ..autograd import Flags, Loss, scaled_gradients
 from ..modes import Tensors, any_requires_grad
 from ..row_weights import reduced
 from .gemms import rounds_products
@@ -103,7 +103,7 @@ class Chunked(Loss, Generic[Rows]):
         self, tensors: Tensors, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
     ) -> list[Tensor]:
         _, factor, grads = self._run(tensors, upstreams, wanted)
-        return [grad.mul_(factor) for grad in grads]
+        return scaled_gradients(grads, factor, tensors, wanted)
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
         heads, others = self._split(tensors)
@@ -222,14 +222,20 @@ def _work(live: Tensor | None, rows: int, device: torch.device, may_skip: bool) 
         return _Work(rows)
     if may_skip and live.is_cpu:  # elsewhere, finding them would stall the device
         picked = live.reshape(-1).nonzero().squeeze(1)
-        return _Work(len(picked), picked.to(device, non_blocking=True))
-    return _Work(rows, None, live.reshape(-1).to(device, non_blocking=True))
+        return _Work(len(picked), _sent(picked, device))
+    return _Work(rows, None, _sent(live.reshape(-1), device))
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.pin_memory()  # or a large copy would wait for the device
+    return tensor.to(device, non_blocking=True)
 
 
 def _flat(shape: torch.Size, device: torch.device, tensor: Any, has_rows: bool) -> Any:
     if tensor is not None and has_rows:
         tensor = tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
-    return None if tensor is None else tensor.to(device, non_blocking=True)
+    return None if tensor is None else _sent(tensor, device)
 
 
 def _readable(tensor: Tensor | None) -> Any:

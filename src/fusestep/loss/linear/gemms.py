@@ -31,6 +31,11 @@ def rounds_products(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype is torch.bfloat16 and device.type == "cpu"
 
 
+def alignment(device: torch.device) -> int:
+    """In elements. cuBLAS leaves its fast kernels for sizes and strides that are not aligned."""
+    return 1 if device.type == "cpu" else 128
+
+
 def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: int) -> None:
     """out = a @ b + add * out, rounded once, to the dtype of `out`."""
     if a.dtype is out.dtype or not a.is_cuda:

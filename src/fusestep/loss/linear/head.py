@@ -1,6 +1,7 @@
 """One head's logits and gradients, a chunk of rows at a time, within a budget of scratch memory."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -45,14 +46,24 @@ class Head:
         self.bias: Any = None if bias is None else readable("linear_bias", bias)
         self.dtype, self.real = dtype, working_dtype(dtype)
         self.rounds = gemms.rounds_products(dtype, weight.device)
+        self.alignment = gemms.alignment(weight.device)
 
         def rows_within(size: int) -> int:
             return max(1, size // max(1, self.width * dtype.itemsize))
 
         tile_bytes = min(budget // 8, LARGEST_CPU_TILE) if weight.is_cpu else budget // 8
-        self.converted_classes = 0 if weight.dtype is dtype else rows_within(tile_bytes)
+        tile_rows = rows_within(tile_bytes)
+        tile_rows = self._rounded_down(tile_rows) or tile_rows  # the budget comes first
+        self.converted_classes = 0 if weight.dtype is dtype else tile_rows
         part_rows = rows_within(min(budget // 32, LARGEST_PART))
         self.part_rows = 2 ** (part_rows.bit_length() - 1) if self.rounds else 0  # GEMMs prefer it
+
+    def _rounded_down(self, classes: int) -> int:
+        return classes // self.alignment * self.alignment
+
+    def _row_stride(self, classes: int) -> int:
+        """Of the logits. A head too small for one aligned tile gains nothing from padding."""
+        return -self._rounded_down(-classes) if classes > self.alignment else classes
 
     def scratch(self, classes: int) -> Scratch:
         size, wide = self.dtype.itemsize, self.real.itemsize
@@ -61,14 +72,14 @@ class Head:
         part = self.part_rows * self.width * (size + wide)  # torch widens it before adding it
         if self.rounds and self.weight.dtype is self.hidden.dtype is self.dtype:
             return Scratch(fixed, (classes + 3 * self.width) * size + ROW_OVERHEAD, part)
-        per_row = classes * size + self.width * (2 * size + wide) + ROW_OVERHEAD
+        per_row = self._row_stride(classes) * size + self.width * (2 * size + wide) + ROW_OVERHEAD
         return Scratch(fixed + part, per_row, 0)
 
     def allocate(self, chunk_rows: int, chunks: int, wanted: Sequence[bool]) -> None:
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
             return new_buffer(self.weight, shape, dtype)
 
-        self._logits = new(self.dtype, chunk_rows, self.classes)
+        self._logits = new(self.dtype, chunk_rows, self._row_stride(self.classes))
         self._tile = new(self.dtype, min(self.classes, self.converted_classes), self.width)
         self._hidden_grad = self._weight_grad = self._bias_grad = None
         self._summing = False
@@ -81,12 +92,16 @@ class Head:
         if wanted[2]:
             self._bias_grad = new(self.real, self.classes).zero_()
 
+    def _spans(self, longest: int = 0) -> list[slice]:
+        """Of the classes. Those past the last multiple of the alignment make one of their own."""
+        aligned = self._rounded_down(self.classes) if longest % self.alignment == 0 else 0
+        starts = {*range(0, self.classes, longest or max(1, self.classes)), aligned, self.classes}
+        return list(starmap(slice, pairwise(sorted(starts))))
+
     def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        step = self.converted_classes or max(1, self.classes)
-        for first in range(0, self.classes, step):
-            tile = self.weight[first : first + step]
-            tile = self._tile[: len(tile)].copy_(tile) if self.converted_classes else tile
-            yield slice(first, first + step), tile
+        for classes in self._spans(self.converted_classes):
+            tile = self.weight[classes]
+            yield classes, self._tile[: len(tile)].copy_(tile) if self.converted_classes else tile
 
     def _accumulate(self, total: Tensor, a: Tensor, b: Tensor, add: bool, operand: Tensor) -> None:
         """`total` is a gradient of `operand`."""
@@ -98,7 +113,7 @@ class Head:
 
     def logits(self, rows: slice | Tensor) -> Tensor:
         self._x = self.hidden[rows].to(self.dtype)
-        logits = self._logits[: len(self._x)]
+        logits = self._logits[: len(self._x), : self.classes]
         if self.bias is not None:
             logits.copy_(self.bias)
         for classes, tile in self._tiles():
@@ -116,7 +131,9 @@ class Head:
         if self._weight_grad is not None:
             # The other rows may hold NaN.
             x = self._x if live is None else torch.where(live[:, None], self._x, 0)
-            self._accumulate(self._weight_grad, grad.T, x, self._summing, self.weight)
+            for classes in self._spans():
+                total = self._weight_grad[classes]
+                self._accumulate(total, grad[:, classes].T, x, self._summing, self.weight)
         if self._bias_grad is not None and self.rounds:
             for row in grad:  # `sum` would first widen the whole chunk
                 self._bias_grad += row

@@ -1,0 +1,127 @@
+"""The terms of the loss that forward and backward share: z, q and the labels."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from ..contract import LossInputs
+from .maths import tanh_and_slope, widen
+from .tile_access import Rows
+from .walk import Columns
+
+
+class Formula(NamedTuple):
+    """Which terms there are. Fixed at compile time."""
+
+    dense: bool
+    spread: bool  # q has more than an index target's own term
+    weighted: bool  # and those have class weights
+    scaled: bool
+    softcap: bool
+    z_loss: bool
+    floor: float | None
+    unit_mass: bool
+    stats: bool
+    one_tile: bool  # a row is no wider
+    from_log_prob: bool  # backward is given L in place of the logits
+
+
+class Numbering(NamedTuple):
+    """Of the classes."""
+
+    ignore_index: int | None
+    first_class: int
+    total_classes: int
+
+
+class Terms(NamedTuple):
+    target_scale: tensor
+    target_shift: tensor
+    scale: tensor  # logit_scale / softcap
+    cap: tensor
+
+
+class Labels(NamedTuple):
+    column: tensor  # among these classes, or -1
+    weight: tensor  # c[label], or 0 if it is not among them
+    live: tensor
+    bad: tensor
+
+
+@triton.jit
+def make_terms(
+    target_scale: float,
+    target_shift: float,
+    scale: float,
+    cap: float,
+    REAL: constexpr,
+) -> Terms:
+    a, b = tl.full((), target_scale, REAL), tl.full((), target_shift, REAL)
+    return Terms(a, b, tl.full((), scale, REAL), tl.full((), cap, REAL))
+
+
+@triton.jit
+def factor_or_one(pointer: tensor | None, index: tensor, mask: tensor, REAL: constexpr) -> tensor:
+    """pointer[index], or 1 if there is no such tensor; 0 outside the mask."""
+    if pointer is None:
+        value = mask.to(REAL)
+    else:
+        value = tl.load(pointer + index, mask=mask, other=0.0)
+    return value
+
+
+@triton.jit
+def read_labels(
+    inputs: LossInputs,
+    rows: Rows,
+    classes: tensor,
+    numbering: Numbering,
+    REAL: constexpr,
+    F: constexpr,
+) -> Labels:
+    if F.dense:
+        column, live, bad = (
+            tl.full(rows.exists.shape, -1, tl.int64),
+            rows.exists,
+            rows.exists & False,
+        )
+    else:
+        given, kept = tl.load(inputs.target + rows.number, mask=rows.exists, other=0), rows.exists
+        if numbering.ignore_index is not None:
+            kept &= given != numbering.ignore_index
+        live = kept & (given >= 0) & (given < numbering.total_classes)
+        column, bad = given - numbering.first_class, kept & ~live
+        column = tl.where(live & (column >= 0) & (column < classes), column, -1)
+    weight = factor_or_one(inputs.class_weight, column + numbering.first_class, column >= 0, REAL)
+    return Labels(column, weight, live, bad)
+
+
+@triton.jit
+def transform(x: tensor, terms: Terms, F: constexpr) -> tuple[tensor, tensor, tensor]:
+    """z; the same without the softcap, but for a factor; and the softcap's slope."""
+    linear = widen(x, terms.scale.dtype)
+    if F.scaled:
+        linear *= terms.scale
+    z, slope = linear, 1.0
+    if F.softcap:
+        z, slope = tanh_and_slope(linear)
+        z *= terms.cap
+    return z, linear, slope
+
+
+@triton.jit
+def floored(depth: tensor, F: constexpr) -> tensor:
+    if F.floor is not None:
+        depth = tl.where(depth < F.floor, F.floor, depth)
+    return depth
+
+
+@triton.jit
+def spread(columns: Columns, terms: Terms, F: constexpr) -> tensor:
+    """q, but for an index target's own term. It is 0 outside the row."""
+    q = terms.target_shift
+    if F.dense:
+        q += terms.target_scale * widen(columns.target, q.dtype)
+    return tl.where(columns.in_row, q, 0.0) * columns.class_weight

@@ -1,0 +1,92 @@
+"""How a kernel finds its piece of a list of tensors, and moves it.
+
+A table holds a row for each tensor, and after them each tensor's first piece. Triton cannot know
+that an address read from a table is aligned, so each access tests that itself.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from .vectors import as_vectors, edge_index, load_across, peel, position
+
+
+class Blocks(NamedTuple):
+    """How a tensor is cut up, in elements. Fixed at compile time."""
+
+    vector: int
+    block: int  # what a program moves at a time
+    piece: int  # and in all
+
+
+class Elements(NamedTuple):
+    """Those numbered `base + index`."""
+
+    base: tensor
+    index: tensor
+    exist: tensor
+
+
+@triton.jit
+def find_piece(starts: tensor, tensors: tensor) -> tuple[tensor, tensor]:
+    """The number of this program's tensor, and of its piece in that tensor."""
+    piece = tl.program_id(0)
+    low = piece * 0
+    high = low + tensors
+    while high - low > 1:
+        middle = (low + high) // 2
+        after = tl.load(starts + middle) <= piece
+        low = tl.where(after, middle, low)
+        high = tl.where(after, high, middle)
+    return low, piece - tl.load(starts + low)
+
+
+@triton.jit
+def fold_piece(
+    visit: constexpr,
+    state: tl.tuple,
+    context: tl.tuple,
+    lead: tensor,
+    numel: tensor,
+    piece: tensor,
+    RULE: constexpr,
+    BLOCKS: constexpr,
+) -> tl.tuple:
+    """`state = visit(state, context, elements, RULE, VECTOR)` for each block of a piece.
+
+    Pieces cut up the whole vectors that the `lead` pointer's boundaries make. The first piece
+    also takes the elements on either side of those, with a VECTOR of 1.
+    """
+    VECTOR: constexpr = BLOCKS.vector
+    head, body = peel(lead, numel, VECTOR)
+    first = piece * BLOCKS.piece
+    if piece == 0:
+        edge = edge_index(tl.arange(0, 4 * VECTOR)[None, :], head, body)
+        state = visit(state, context, Elements(first, edge, edge < numel), RULE, 1)
+    length = tl.minimum(body - first, BLOCKS.piece).to(tl.int32)
+    lane = tl.arange(0, BLOCKS.block)[None, :]
+    for start in range(0, length, BLOCKS.block):
+        exist = lane < (length - start) // VECTOR * VECTOR
+        state = visit(state, context, Elements(head + first + start, lane, exist), RULE, VECTOR)
+    return state
+
+
+@triton.jit
+def load(pointer: tensor, elements: Elements, VECTOR: constexpr) -> tensor:
+    base, index, exist = pointer + elements.base, elements.index, elements.exist
+    if VECTOR == 1 or position(base) & (VECTOR - 1) == 0:
+        values = tl.load(as_vectors(base, index, 1, VECTOR), exist, 0.0)
+    else:
+        values = load_across(base, index, exist, 0.0, VECTOR)
+    return values
+
+
+@triton.jit
+def store(pointer: tensor, elements: Elements, values: tensor, VECTOR: constexpr) -> None:
+    base, index, exist = pointer + elements.base, elements.index, elements.exist
+    if VECTOR == 1 or position(base) & (VECTOR - 1) == 0:
+        tl.store(as_vectors(base, index, 1, VECTOR), values, exist)
+    else:
+        tl.store(base + index, values, exist)
