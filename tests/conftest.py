@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
 
 import fusestep
 from fusestep._kernels import BACKENDS, use_backend
+from fusestep._kernels.contract import Backend
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +67,7 @@ def kernel_calls(monkeypatch):
 
     for backend in BACKENDS:
         if backend != "gpu" or importlib.util.find_spec("triton"):
-            for name in ("loss_forward", "loss_backward", "adam", "sum_of_squares"):
-                watch(backend, name)
+            for name in vars(Backend):
+                if not name.startswith("_"):
+                    watch(backend, name)
     return calls

@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS = {"huggingface.md": "accelerate", "onnxruntime.md": "onnx"}
+NEEDS = {"huggingface.md": "accelerate", "onnxruntime.md": "onnx", "trl.md": "trl"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -30,7 +30,10 @@ def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
     [
         "_kernels.tensors.pages",
         "loss.cross_entropy",
+        "loss.divergence",
+        "loss.head",
         "loss.linear_cross_entropy",
+        "loss.log_probs",
         "optim.adam",
         "ort.adam",
         "ort.cross_entropy",

@@ -1,4 +1,4 @@
-"""Fused softmax cross-entropy and mixed-precision Adam for PyTorch."""
+"""Fused softmax losses and mixed-precision Adam for PyTorch."""
 
 import importlib
 from types import ModuleType
@@ -6,10 +6,16 @@ from types import ModuleType
 from ._kernels.tensors.pages import release_buffers, set_buffer_limit
 from .loss import (
     CrossEntropyLoss,
+    Head,
     LinearCrossEntropyLoss,
     LossStats,
+    Scores,
     cross_entropy,
+    divergence,
     linear_cross_entropy,
+    linear_divergence,
+    linear_log_probs,
+    log_probs,
 )
 from .optim import Adam, AdamW
 
@@ -18,10 +24,16 @@ __all__ = [
     "Adam",
     "AdamW",
     "CrossEntropyLoss",
+    "Head",
     "LinearCrossEntropyLoss",
     "LossStats",
+    "Scores",
     "cross_entropy",
+    "divergence",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
+    "log_probs",
     "release_buffers",
     "set_buffer_limit",
 ]

@@ -15,7 +15,14 @@ from ._kernels import missing_for_triton, use_backend
 from ._kernels.contract import FLOAT_DTYPES
 from ._kernels.cpu.build import instruction_set
 from ._kernels.cpu.threads import thread_count
-from .loss import cross_entropy, linear_cross_entropy
+from .loss import (
+    cross_entropy,
+    divergence,
+    linear_cross_entropy,
+    linear_divergence,
+    linear_log_probs,
+    log_probs,
+)
 from .loss.linear.gemms import PROCESSOR, default_gemm_dtype
 from .optim import AdamW
 
@@ -68,10 +75,65 @@ def _loss(dtype: torch.dtype, shape: tuple[int, ...], dense: bool = False) -> Pa
     )
 
 
+def _exact_scores(logits: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
+    log_prob = logits.log_softmax(-1)
+    entropy = -(log_prob.exp() * log_prob).sum(-1, keepdim=True)
+    at_label, selected = (log_prob.gather(1, columns) for columns in (labels[:, None], ids))
+    return torch.cat([at_label, entropy, logits.logsumexp(-1, keepdim=True), selected], 1)
+
+
+def _scores(dtype: torch.dtype, linear: bool = False) -> Pairs:
+    operands = _exact_operands(dtype) if linear else [(torch.randn(9, 1003) * 4).to(dtype)]
+    labels, ids = torch.randint(203, (9,)), torch.randint(203, (9, 2))
+    ours: Any = linear_log_probs if linear else log_probs
+    return _compare(
+        lambda *x: torch.column_stack(ours(*x, labels, temperature=2.0, ids=ids)[:4]),
+        lambda *x: _exact_scores((F.linear(*x) if linear else x[0]) / 2, labels, ids),
+        operands,
+        torch.Size((9, 5)),
+    )
+
+
+def _exact_divergence(logits: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    s, t = logits.softmax(-1), teacher.double().softmax(-1)
+
+    def kl(p: Tensor, q: Tensor) -> Tensor:
+        return (p * (p / q).log()).sum(-1)
+
+    if beta in (0, 1):
+        return kl(s, t) if beta else kl(t, s)
+    return beta * kl(t, s.lerp(t, beta)) + (1 - beta) * kl(s, s.lerp(t, beta))
+
+
+def _divergence(dtype: torch.dtype, beta: float) -> Pairs:
+    x = (torch.randn(5, 1003) * 3).to(dtype)
+    teacher = x + torch.randn_like(x)
+    return _compare(
+        lambda x: divergence(x, teacher, beta=beta, reduction="none"),
+        lambda x: _exact_divergence(x, teacher, beta),
+        [x],
+        torch.Size((5,)),
+    )
+
+
+def _linear_divergence(dtype: torch.dtype) -> Pairs:
+    teacher = _exact_operands(dtype)
+    logits = F.linear(*(operand.double() for operand in teacher))
+    return _compare(
+        lambda x, w: linear_divergence(x, w, teacher[0], teacher[1], beta=0.5),
+        lambda x, w: _exact_divergence(x @ w.T, logits, 0.5).mean(),
+        _exact_operands(dtype),
+        torch.Size(),
+    )
+
+
+def _exact_operands(dtype: torch.dtype) -> list[Tensor]:
+    """A hidden state and a head, of halves and ones, so that 16-bit logits are exact."""
+    return [(torch.randint(-2, 3, (rows, 16)) / 2).to(dtype) for rows in (9, 203)]
+
+
 def _linear_loss(dtype: torch.dtype) -> Pairs:
-    """The operands are halves and ones, so that 16-bit logits are exact."""
-    operands = [(torch.randint(-2, 3, (rows, 16)) / 2).to(dtype) for rows in (9, 203)]
-    scratch = 2000 * dtype.itemsize
+    operands, scratch = _exact_operands(dtype), 2000 * dtype.itemsize
     labels = torch.randint(203, (9,))
     return _compare(
         lambda x, w: linear_cross_entropy(x, w, labels, max_scratch_bytes=scratch),
@@ -108,12 +170,16 @@ def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
         "cross-entropy, dense target": functools.partial(_loss, shape=(5, 1001), dense=True),
         "Adam and gradient norm": _adam,
     }
-    for name, check in kinds.items():
-        for dtype in FLOAT_DTYPES:
+    usual_dtypes_only: dict[str, Callable[..., Pairs]] = {
+        "token scores": _scores,
+        **{f"divergence at beta {b}": functools.partial(_divergence, beta=b) for b in (0, 0.5, 1)},
+        "linear cross-entropy": _linear_loss,
+        "linear token scores": functools.partial(_scores, linear=True),
+        "linear divergence": _linear_divergence,
+    }
+    for name, check in (kinds | usual_dtypes_only).items():
+        for dtype in FLOAT_DTYPES if name in kinds else (torch.float32, torch.bfloat16):
             yield f"{name}, {str(dtype).removeprefix('torch.')}", functools.partial(check, dtype)
-    for dtype in (torch.float32, torch.bfloat16):
-        name = f"linear cross-entropy, {str(dtype).removeprefix('torch.')}"
-        yield name, functools.partial(_linear_loss, dtype)
 
 
 def _worst_share(pairs: Pairs) -> float:

@@ -22,6 +22,8 @@ from fusestep._kernels.contract import AdamSpec, LossInputs, LossSpec
 from tests.kernels.sass import Code, access_widths, disassemble
 
 HOT = ("forward_kernel", "backward_kernel", "adam_kernel", "squares_kernel")
+HOT += ("divergence_forward_kernel", "divergence_backward_kernel")
+PASSES = {"divergence_forward_kernel": 2}  # over the inputs
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
@@ -30,6 +32,23 @@ def loss(shape, dtype, dense=False, offset=0, **options):
     target = x.detach() if dense else torch.zeros(shape[:1] + shape[2:], dtype=torch.int64)
     result = fusestep.cross_entropy(x, target, **options)
     (result[0] if options.get("return_stats") else result).sum().backward()
+
+
+def scores(shape, dtype):
+    x = torch.zeros(shape, dtype=dtype, requires_grad=True)
+    result = fusestep.log_probs(x, torch.zeros(shape[0], dtype=torch.int64), temperature=0.7)
+    (result.log_prob + result.entropy).sum().backward()
+
+
+def divergence(shape, dtype, beta):
+    x = torch.zeros(shape, dtype=dtype, requires_grad=True)
+    fusestep.divergence(x, x.detach(), beta=beta, mask=torch.ones(shape[0]).bool()).backward()
+
+
+def divergence_of_capped_heads():
+    x, head = torch.zeros(16, 8, requires_grad=True), torch.zeros(4096, 8)
+    heads = fusestep.Head(head, softcap=30.0), fusestep.Head(head, logit_scale=0.5)
+    fusestep.linear_divergence(x, heads[0], x, heads[1], beta=0.5)
 
 
 def through_log_prob():
@@ -66,6 +85,7 @@ WITHIN_BUDGET = {
     "bfloat16, smoothed": lambda: loss(LLAMA, BF16, label_smoothing=0.1),
     "bfloat16, z-loss": lambda: loss(LLAMA, BF16, z_loss=1e-4),
     "bfloat16, class weights": lambda: loss(LLAMA, BF16, **WEIGHTS),
+    "bfloat16, smoothed, class weights": lambda: loss(LLAMA, BF16, label_smoothing=0.1, **WEIGHTS),
     "bfloat16, 50,257 classes": lambda: loss(GPT2, BF16),
     "bfloat16, 50,257 classes, smoothed, at an offset": lambda: loss(
         GPT2, BF16, offset=3, label_smoothing=0.1
@@ -76,13 +96,18 @@ WITHIN_BUDGET = {
     "float32, 50,257 classes, smoothed, z-loss, class weights": lambda: loss(
         GPT2, F32, label_smoothing=0.1, z_loss=1e-4, weight=torch.ones(GPT2[1])
     ),
+    "float32, scores": lambda: scores(GPT2, F32),
+    "float32, divergence at beta 0.5": lambda: divergence(GPT2, F32, 0.5),
     "Adam, float32": lambda: step(F32, lr=torch.tensor(0.1)),
     "Adam, masters, clipped": lambda: step(BF16, max_grad_norm=1.0),
     "Adam, stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
 }
 WITHIN_TWICE = {
-    "bfloat16, smoothed, class weights": lambda: loss(LLAMA, BF16, label_smoothing=0.1, **WEIGHTS),
     "bfloat16, softcap": lambda: loss(LLAMA, BF16, softcap=30.0),
+    "bfloat16, scores": lambda: scores(LLAMA, BF16),
+    "bfloat16, divergence at beta 0": lambda: divergence(LLAMA, BF16, 0),
+    "bfloat16, divergence at beta 0.5": lambda: divergence(LLAMA, BF16, 0.5),
+    "bfloat16, divergence at beta 1": lambda: divergence(LLAMA, BF16, 1),
     "bfloat16, 17 classes": lambda: loss((4096, 17), BF16),
     "float32, 17 classes": lambda: loss((4096, 17), F32, normalizer=3),
     "bfloat16, 21 classes on axis 1": lambda: loss((2, 21, 64, 64), BF16),
@@ -94,6 +119,8 @@ WITHOUT_BUDGET = {
         LLAMA, BF16, sample_weight=torch.ones(16), **WEIGHTS, **EVERYTHING
     ),
     "one row of one class": lambda: loss((1, 1), F32),
+    "divergence, float64": lambda: divergence((16, 1000), F64, 0.5),
+    "divergence, capped heads": divergence_of_capped_heads,
     "log_prob": through_log_prob,
     "Adam, float64": lambda: step(F64, amsgrad=True, max_grad_norm=1.0),
     "Adam, float16 moments": step_with_float16_moments,
@@ -118,7 +145,8 @@ def compiled_by(run, capability):
         named = dict(zip(kernel.arg_names, arguments, strict=False), **options)
         launches.append(Launch(kernel.__name__, named, compiled))
 
-    for module in (sys.modules[f"{gpu.__name__}.{name}"] for name in ("adam", "cross_entropy")):
+    for name in ("adam", "cross_entropy", "divergence"):
+        module = sys.modules[f"{gpu.__name__}.{name}"]
         module.launch = compile_only
         module.assert_on_device = lambda flag: None
     # Compiling a kernel takes no C compiler; only launching one does.
@@ -127,9 +155,9 @@ def compiled_by(run, capability):
     return launches
 
 
-def instructions_an_element(launch, code):
+def instructions_an_element(launch, code, loop):
     """In the main loop; and with the work that is done once a program, for the loss."""
-    threads, loop = 32 * launch.compiled.metadata.num_warps, len(code.main_loop())
+    threads = 32 * launch.compiled.metadata.num_warps
     if "TILE" not in launch.arguments:
         return {"loop": loop * threads / launch.arguments["BLOCKS"].block}
     tile, classes = launch.arguments["TILE"], launch.arguments["shape"].classes
@@ -152,8 +180,9 @@ def bytes_an_element(launch):
         return (
             2 * sum(dtype.itemsize for dtype in dtypes if dtype is not None) - dtypes.grad.itemsize
         )
-    operands = (*arguments["inputs"][:2], arguments["out"])
-    return sum(t.itemsize for t in operands if t is not None and t.is_floating_point())
+    operands = (*arguments["inputs"][:2], arguments.get("out"))
+    size = sum(t.itemsize for t in operands if t is not None and t.is_floating_point())
+    return size * PASSES.get(launch.name, 1)
 
 
 def describe(launch):
@@ -164,8 +193,8 @@ def describe(launch):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
     }
     if launch.name in HOT:
-        loop = code.main_loop()
-        report |= instructions_an_element(launch, code)
+        loop = code.main_loop(PASSES.get(launch.name, 1))
+        report |= instructions_an_element(launch, code, len(loop))
         report["bytes"] = bytes_an_element(launch)
         report["barriers"] = sum(text.startswith("BAR") for text in loop)
         report["widths"] = sorted(set(access_widths(loop)))

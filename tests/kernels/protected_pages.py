@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
 from fusestep._kernels import cpu, reference
-from fusestep._kernels.contract import LossInputs, LossSpec
+from fusestep._kernels.contract import DivergenceSpec, ExtraGradient, LossInputs, LossSpec
 from fusestep._kernels.cpu import loss_setup
 from tests.helpers import working
 
@@ -90,6 +90,27 @@ def run_loss(fence, dtype, shape, step, target_dtype, everything):
     assert_agree([grad], expected[-1:])
 
 
+def run_post_training(fence, dtype, shape, step):
+    x, teacher = (fence(torch.randn(shape).to(dtype), step).movedim(1, -1) for _ in range(2))
+    rows, last, real = x.shape[:-1], x.ndim - 1, working(dtype)
+    upstream, level, tilt, weight = (fence(torch.ones(rows, dtype=real)) for _ in range(4))
+    pair, spec = LossInputs(x, teacher, None, weight), DivergenceSpec(0.3)
+    labelled = LossInputs(x, fence(torch.full(rows, shape[1] - 1))), LossSpec(last, "none")
+
+    def run(backend):
+        out, saved = backend.divergence_forward(pair, spec), backend.loss_forward(*labelled).saved
+        extra = ExtraGradient(level, tilt)
+        return [
+            *out[:2],
+            backend.divergence_backward(pair, spec, out.saved, upstream),
+            backend.loss_backward(*labelled, saved, upstream, None, extra=extra),
+        ]
+
+    expected = run(reference)
+    with fence:
+        assert_agree(run(cpu), expected)
+
+
 def run_adam(fence, dtype, **options):
     params = [fence(torch.randn(size).to(dtype)) for size in (1, 15, 33, 32_769)]
     optimizer = fusestep.AdamW(params, max_grad_norm=1.0, amsgrad=True, **options)
@@ -116,6 +137,9 @@ def main(dtype):
         for (shape, step), target_dtype in itertools.product(layouts, (torch.int64, dtype)):
             for everything in (False, True):
                 run_loss(fence, dtype, shape, step, target_dtype, everything)
+        if dtype in (torch.float32, torch.bfloat16):  # the other dtypes' accesses are covered above
+            for shapes in ROW_LAYOUTS.values():
+                run_post_training(fence, dtype, *shapes[-1])
         other = torch.bfloat16 if dtype is torch.float32 else torch.float32
         run_loss(fence, dtype, (64, 2000), 1, other, False)
         with mock.patch.object(loss_setup, "LEAST_STREAMED", 0):

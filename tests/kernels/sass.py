@@ -61,16 +61,16 @@ class Code:
                 best[line] = [self.text[line], *min(onward, key=_cost)]
         return best[first]
 
-    def _longest_loop(self):
-        return max(self.loops, key=lambda loop: loop[1] - loop[0], default=(0, len(self.text)))
+    def _longest_loops(self):
+        return sorted(self.loops, key=lambda loop: loop[0] - loop[1]) or [(0, len(self.text))]
 
-    def main_loop(self):
-        """One trip of the longest loop; or, if there is none, the whole kernel."""
-        return self.path(*self._longest_loop())
+    def main_loop(self, passes=1):
+        """One trip of the longest loop, or of several; if there is none, the whole kernel."""
+        return [text for loop in self._longest_loops()[:passes] for text in self.path(*loop)]
 
     def outside_main_loop(self):
         """The number of instructions before and after it."""
-        first, last = self._longest_loop()
+        first, last = self._longest_loops()[0]
         falls_through = last < len(self.text) and self.following[last]  # or it exits from inside
         after = self.path(last + 1, len(self.text)) if falls_through else []
         return len(self.path(0, first)) + len(after)

@@ -50,7 +50,7 @@ def variants(monkeypatch):
     seen = []
 
     def setup_for(request):
-        seen.append(loss_setup._variant(request))
+        seen.append(loss_setup.variant_for(request))
         return loss_setup.setup_for.__wrapped__(request)
 
     monkeypatch.setattr(launcher, "setup_for", setup_for)

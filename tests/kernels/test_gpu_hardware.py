@@ -67,6 +67,21 @@ def test_a_captured_step_follows_new_labels_and_rates(fused_head):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+def test_scores_and_divergences_do_not_wait_for_the_device():
+    x, head = (torch.randn(n, 64, device="cuda").bfloat16().requires_grad_() for n in (256, 1000))
+    y, ids = (
+        torch.randint(1000, (256,), device="cuda"),
+        torch.randint(-1, 9, (256, 4), device="cuda"),
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = sum(score.sum() for score in fusestep.linear_log_probs(x, head, y, ids=ids)[:4])
+        (loss + fusestep.linear_divergence(x, head, x / 2, head, beta=0.5, mask=y > 9)).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.isfinite().all() and head.grad.any()
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
 def test_kernels_run_on_the_tensors_own_device():
     x, y = torch.randn(9, 5000, device="cuda:1"), torch.randint(5000, (9,), device="cuda:1")

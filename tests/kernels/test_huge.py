@@ -29,6 +29,23 @@ def test_the_last_rows_equal_the_same_rows_alone():
     assert torch.equal(grad[-3:], alone[1])
 
 
+def test_the_last_rows_scores_and_divergences():
+    x = torch.zeros(16_400, 131_072, dtype=torch.bfloat16)
+    x[-3:] = torch.randn(3, 131_072) * 4
+    y, teacher = torch.randint(131_072, (16_400,)), torch.randn(131_072).bfloat16()
+
+    def objective(x):
+        scores = fusestep.log_probs(x, y[-len(x) :], ids=y[: len(x), None] * 0 + 7)
+        return scores.entropy + scores.selected[:, 0]
+
+    def distance(x):
+        return fusestep.divergence(x, teacher.expand_as(x), beta=0.5, reduction="none")
+
+    for function in (objective, distance):
+        last = [result[-3:].clone() for result in loss_and_grad(function, x)]
+        assert all(map(torch.equal, last, loss_and_grad(function, x[-3:].clone())))
+
+
 def test_one_row_of_more_than_2_to_the_31_classes():
     classes = 2**31 + 40
     x, y = torch.zeros(1, classes, dtype=torch.bfloat16, requires_grad=True), classes - 2

@@ -2,6 +2,7 @@
 
 import operator
 
+import mpmath
 import numba
 import pytest
 import torch
@@ -33,13 +34,11 @@ def apply(function, x, result_dtype=None):
 
 
 def worst_ulps(function, exact, x):
-    import mpmath
-
-    mpmath.mp.dps = 40
+    mpmath.mp.dps, exact = 60, exact if callable(exact) else getattr(mpmath, exact)
     found = apply(function, x)
     spacing = torch.nextafter(found.abs(), found.new_tensor(torch.inf)) - found.abs()
     pairs = zip(x.tolist(), found.tolist(), spacing.tolist(), strict=True)
-    return max(abs(y - getattr(mpmath, exact)(v)) / gap for v, y, gap in pairs)
+    return max(abs(y - exact(mpmath.mpf(v))) / gap for v, y, gap in pairs)
 
 
 def magnitudes(low, high, dtype):
@@ -62,6 +61,21 @@ def test_the_rough_exp():
     x = -magnitudes(-10, 10, torch.float32)
     found = apply(lambda x: operator.mul(*maths.exp_factors(x, rough=True)), x)
     assert (found / x.double().exp() - 1).abs().max() <= 3.2e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_divergences_series(dtype):
+    def gap(x):
+        return x * mpmath.exp(x) - mpmath.expm1(x)
+
+    def log(x):
+        s, tail = maths.log_terms(x - 1.0, x + 1.0)
+        return 2.0 * s + tail
+
+    x = -magnitudes(0, 3, dtype)
+    assert worst_ulps(lambda x: maths.exp_terms(x)[1], "expm1", x) <= 4
+    assert worst_ulps(lambda x: maths.exp_terms(x)[2], gap, x) <= 20
+    assert worst_ulps(log, "log", 1 - torch.rand(3000, dtype=dtype) / 2) <= 3
 
 
 def test_log1p():

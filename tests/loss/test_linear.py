@@ -156,7 +156,7 @@ def test_scratch_stays_within_its_budget(dtype, gemm_dtype, no_kept_buffers, mon
 def test_ignored_rows_may_hold_nan(dtype, monkeypatch, why_all_rows, create_graph, reduction):
     if why_all_rows == "labels on the device":  # where rows are never picked out
         work = driver._work
-        monkeypatch.setattr(driver, "_work", lambda *a, may_skip: work(*a, may_skip=False))
+        monkeypatch.setattr(driver, "_work", lambda *a: work(*a[:3], may_skip=False))
     (x, w, b), y = problem(dtype=torch.float16)
     weights, results = torch.rand(y.shape), []
     for filler in (0, torch.nan):

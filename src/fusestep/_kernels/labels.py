@@ -1,8 +1,10 @@
 """Labels that are out of range."""
 
+import torch
 from torch import Tensor
 
 from .._torch import assert_async
+from .tensors.memory import is_wrapper
 
 
 def bad_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
@@ -13,6 +15,24 @@ def bad_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor
 def assert_on_device(labels_are_good: Tensor) -> None:
     """Fails without making the host wait, as torch's own GPU losses do."""
     assert_async(labels_are_good, "target holds a label that is out of bounds")
+
+
+def check_ids(ids: Tensor, live: Tensor, classes: int) -> None:
+    """`ids` has one more axis than `live`. Those of ignored rows may be anything."""
+    bad = bad_labels(ids, classes, -1) & live.unsqueeze(-1)
+    if not can_be_read(bad):
+        assert_async(~bad.any(), "ids holds a class that is out of bounds")
+    elif bad.any():
+        position = bad.nonzero()[0].tolist()
+        raise IndexError(
+            f"ids holds {int(ids[tuple(position)])} at position {position}, which is out of "
+            f"bounds: expected a class in [0, {classes}), or -1 as padding"
+        )
+
+
+def can_be_read(tensor: Tensor) -> bool:
+    """Whether the host may branch on its values, with no stall and no break in a graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_wrapper(tensor)
 
 
 def label_error(target: Tensor, classes: int, ignore_index: int | None) -> IndexError | None:

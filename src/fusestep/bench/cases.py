@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import bfloat16
 
+from .post_training import distillation, linear_distillation, linear_scores, scores
 from .timing import Workload
 from .workloads import Setup, adamw, changing_loss, linear_loss, loss, onnxruntime_loss
 
@@ -40,6 +41,16 @@ CPU_CASES: Cases = {
         linear_loss, rows=4096, width=576, classes=49152, dtype=bfloat16
     ),
     "linear 8192x128x49152": partial(linear_loss, rows=8192, width=128, classes=49152),
+    "scores 2048x32000": partial(scores, rows=2048, classes=32000),
+    "divergence 2048x32000": partial(distillation, rows=2048, classes=32000),
+    "linear scores 1024x576x49152": partial(linear_scores, rows=1024, width=576, classes=49152),
+    "linear scores 4096x32x49152": partial(linear_scores, rows=4096, width=32, classes=49152),
+    "linear divergence 1024x576x49152": partial(
+        linear_distillation, rows=1024, width=576, classes=49152
+    ),
+    "linear divergence 4096x32x49152": partial(
+        linear_distillation, rows=4096, width=32, classes=49152
+    ),
     "adamw 64M": partial(adamw, tensors=16, size=4_000_000),
     "adamw 1000x768": partial(adamw, tensors=1000, size=768),
     "adamw 1000x768 new gradients": partial(adamw, tensors=1000, size=768, new_grads=True),
@@ -57,6 +68,10 @@ GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
         linear_loss, rows=4096, width=4096, classes=128256, dtype=bfloat16
     ),
     "loss 8192x50257 bfloat16": partial(loss, shape=(8192, 50257), dtype=bfloat16),
+    "scores 8192x131072 bfloat16": partial(scores, rows=8192, classes=131072, dtype=bfloat16),
+    "divergence 4096x131072 bfloat16": partial(
+        distillation, rows=4096, classes=131072, dtype=bfloat16
+    ),
     "loss 8192x32000": partial(loss, shape=(8192, 32000)),
     "loss 4096x33712 dense": partial(loss, shape=(4096, 33712), dense=True),
     "loss 4194304x17": partial(loss, shape=(4194304, 17)),

@@ -43,7 +43,7 @@ def memory_bound(contenders: dict[str, Contender], traffic: int, footprint: int)
     return Workload(contenders, lambda: copy.copy_(source), traffic / (2 * source.nbytes), traffic)
 
 
-def _differentiated(
+def differentiated(
     function: Callable[..., Tensor], leaves: list[Tensor], *others: Tensor
 ) -> Contender:
     def run() -> list[Tensor]:
@@ -53,13 +53,13 @@ def _differentiated(
     return Contender(run)
 
 
-def _torch_peers(
+def torch_peers(
     setup: Setup, function: Any, leaves: list[Tensor], *others: Tensor
 ) -> dict[str, Contender]:
-    peers = {"torch eager": _differentiated(function, leaves, *others)}
+    peers = {"torch eager": differentiated(function, leaves, *others)}
     if setup.compile:
         torch.compiler.reset()
-        peers["torch.compile"] = _differentiated(
+        peers["torch.compile"] = differentiated(
             torch.compile(function, dynamic=False), leaves, *others
         )
     return peers
@@ -67,7 +67,7 @@ def _torch_peers(
 
 def _overwriting(function: Callable[..., Tensor], x: Tensor, target: Tensor) -> Contender:
     spare = torch.empty_like(x).requires_grad_()
-    contender = _differentiated(function, [spare], target)
+    contender = differentiated(function, [spare], target)
     contender.before = lambda: spare.detach().copy_(x.detach())
     return contender
 
@@ -85,11 +85,11 @@ def loss(
         return F.cross_entropy(x, target)
 
     contenders = {
-        OURS: _differentiated(cross_entropy, [x], target),
+        OURS: differentiated(cross_entropy, [x], target),
         f"{OURS}, in place": _overwriting(
             lambda x, y: cross_entropy(x, y, inplace_backward=True), x, target
         ),
-        **_torch_peers(setup, stock, [x], target),
+        **torch_peers(setup, stock, [x], target),
     }
     if setup.liger and x.ndim == 2 and not dense:
         contenders["Liger-Kernel"] = _overwriting(setup.liger.LigerCrossEntropyLoss(), x, target)
@@ -118,7 +118,7 @@ def changing_loss(setup: Setup, rows: int, classes: int) -> Workload:
             for length in draw.sample(lengths, batches):
                 results = None  # a training loop would have dropped them by now
                 batch = x[:length].requires_grad_()
-                results = _differentiated(function, [batch], target[:length]).run()
+                results = differentiated(function, [batch], target[:length]).run()
             return list(results or ())
 
         return Contender(run)
@@ -141,11 +141,31 @@ def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
         return [value, ort.sparse_softmax_cross_entropy_grad(1.0, log_prob, y)]
 
     contenders = {OURS: Contender(ours)}
-    contenders["torch eager"] = _differentiated(F.cross_entropy, [x.detach().requires_grad_()], y)
+    contenders["torch eager"] = differentiated(F.cross_entropy, [x.detach().requires_grad_()], y)
     workload = memory_bound(contenders, 4 * x.nbytes, 3 * x.nbytes)
     if setup.onnxruntime and setup.device == "cpu":
         add_outside_peer(workload, "ONNX Runtime", setup.onnxruntime, x, y)
     return workload
+
+
+def hidden_and_head(
+    rows: int, width: int, classes: int, dtype: torch.dtype = torch.float32
+) -> list[Tensor]:
+    x = torch.randn(rows, width, dtype=dtype, requires_grad=True)
+    return [x, (torch.randn(classes, width, dtype=dtype) * 2 / width**0.5).requires_grad_()]
+
+
+def gemm_floor(x: Tensor, head: Tensor, projections: int = 1) -> Callable[[], None]:
+    x, head = x.detach(), head.detach()
+    logits, x_grad, head_grad = x @ head.T, torch.zeros_like(x), torch.zeros_like(head)
+
+    def gemms() -> None:
+        for _ in range(projections):
+            torch.mm(x, head.T, out=logits)
+        torch.mm(logits, head, out=x_grad)
+        torch.mm(logits.T, x, out=head_grad)
+
+    return gemms
 
 
 def linear_loss(
@@ -157,8 +177,7 @@ def linear_loss(
     masked: bool = False,
 ) -> Workload:
     rows = setup.scaled(rows)
-    x = torch.randn(rows, width, dtype=dtype, requires_grad=True)
-    head = (torch.randn(classes, width, dtype=dtype) * 2 / width**0.5).requires_grad_()
+    x, head = hidden_and_head(rows, width, classes, dtype)
     y = torch.randint(classes, (rows,))
     if masked:
         y[torch.randperm(rows)[: rows // 2]] = -100
@@ -166,22 +185,15 @@ def linear_loss(
     def stock(x: Tensor, head: Tensor, y: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, head), y)
 
-    contenders = {OURS: _differentiated(linear_cross_entropy, [x, head], y)}
-    contenders |= _torch_peers(setup, stock, [x, head], y)
+    contenders = {OURS: differentiated(linear_cross_entropy, [x, head], y)}
+    contenders |= torch_peers(setup, stock, [x, head], y)
     if setup.liger:
-        contenders["Liger-Kernel"] = _differentiated(
+        contenders["Liger-Kernel"] = differentiated(
             lambda x, head, y: setup.liger.LigerFusedLinearCrossEntropyLoss()(head, x, y),
             [x, head],
             y,
         )
-    live, weight = x.detach()[y != -100], head.detach()
-    logits, live_grad, head_grad = live @ weight.T, torch.zeros_like(live), torch.zeros_like(weight)
-
-    def gemms() -> None:
-        torch.mm(live, weight.T, out=logits)
-        torch.mm(logits, weight, out=live_grad)
-        torch.mm(logits.T, live, out=head_grad)
-
+    gemms = gemm_floor(x[y != -100], head)
     return Workload(contenders, gemms, tolerance=1e-4 if dtype is torch.float32 else 3e-2)
 
 

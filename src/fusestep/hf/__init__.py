@@ -1,4 +1,4 @@
-"""Hugging Face causal LMs and Trainer, on the fused kernels. See docs/huggingface.md."""
+"""Hugging Face causal LMs, Trainer and TRL on the fused kernels. See docs/huggingface.md."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,17 +7,18 @@ from .._extras import require_extra
 require_extra("hf", "fusestep.hf", "transformers")
 
 from .patching import patch, unpatch  # noqa: E402
+from .trl_patching import patch_trl, unpatch_trl  # noqa: E402
 
 if TYPE_CHECKING:
-    from .trainer import Trainer
+    from .trainer import Trainer, use_adamw
 
-__all__ = ["Trainer", "patch", "unpatch"]
+__all__ = ["Trainer", "patch", "patch_trl", "unpatch", "unpatch_trl", "use_adamw"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Trainer":  # slow to import, and needs accelerate
-        require_extra("hf", "fusestep.hf.Trainer", "accelerate")
-        from .trainer import Trainer
+    if name in ("Trainer", "use_adamw"):  # slow to import, and they need accelerate
+        require_extra("hf", f"fusestep.hf.{name}", "accelerate")
+        from . import trainer
 
-        return Trainer
+        return getattr(trainer, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,6 +7,7 @@ inside the head's forward, because FSDP frees the head's weight when that return
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,7 @@ from ..loss import cross_entropy, linear_cross_entropy
 from .host_labels import send_to_host
 from .probe import Transform, probe
 
+_GEMM_OPTIONS = ("max_scratch_bytes", "gemm_dtype")
 LOSS_OPTIONS = (
     "weight",
     "ignore_index",
@@ -32,8 +34,7 @@ LOSS_OPTIONS = (
     "logit_scale",
     "softcap",
     "z_loss",
-    "max_scratch_bytes",
-    "gemm_dtype",
+    *_GEMM_OPTIONS,
 )
 _ATTRIBUTE = "_fusestep_patch"
 
@@ -44,6 +45,28 @@ class _Patch:
     transform: Transform | None  # the model's and the user's together, if the kernels can do that
     fuse_in_eval: bool = False
     warned: bool = False
+    computing_loss: bool = False
+    watch: Any = None  # the handle of the hook that calls `notice_bypass`, until that has warned
+
+    def notice_bypass(self, backbone: nn.Module, arguments: Any) -> None:
+        if backbone.training and torch.is_grad_enabled() and not self.computing_loss:
+            self.warn_of_bypass()
+
+    @not_compiled
+    def warn_of_bypass(self) -> None:
+        if self.watch is not None:
+            self.stop_watching()
+            warnings.warn(
+                "fusestep: this model is being trained without its own loss, so the options "
+                f"{sorted(self.options)} of hf.patch have no effect. TRL's trainers "
+                "compute their own: for those, use hf.patch_trl()",
+                stacklevel=2,
+            )
+
+    def stop_watching(self) -> None:
+        if self.watch is not None:
+            self.watch.remove()
+            self.watch = None
 
     @not_compiled
     def warn_once(self, message: str) -> None:
@@ -107,7 +130,10 @@ def patch(model: Any, **loss_options: Any) -> Any:
             raise ValueError(f"{problem}, so the options {sorted(loss_options)} cannot be applied")
         warnings.warn(f"fusestep: {problem}, and is left as it is", stacklevel=2)
         return model
-    vars(lm)[_ATTRIBUTE] = _Patch(loss_options, _combined(findings.transform, loss_options))
+    _forget(lm)
+    state = vars(lm)[_ATTRIBUTE] = _Patch(loss_options, _combined(findings.transform, loss_options))
+    if loss_options and lm.base_model is not lm:
+        state.watch = lm.base_model.register_forward_pre_hook(state.notice_bypass)
     current = vars(lm).get("forward")
     if getattr(current, "func", None) is not _forward:
         # A partial of the model survives deepcopy and pickle, and peft calls `forward` directly.
@@ -117,10 +143,15 @@ def patch(model: Any, **loss_options: Any) -> Any:
     return model
 
 
+def _forget(lm: Any) -> None:
+    if (state := vars(lm).pop(_ATTRIBUTE, None)) is not None:
+        state.stop_watching()
+
+
 def unpatch(model: Any) -> Any:
     """Undo `patch`. A model that is not patched is left alone."""
     attributes = vars(causal_lm(model) or model)
-    attributes.pop(_ATTRIBUTE, None)  # a wrapper that others have since wrapped now does nothing
+    _forget(causal_lm(model) or model)  # a wrapper that others have since wrapped now does nothing
     if getattr(attributes.get("forward"), "func", None) is _forward:
         previous = attributes.pop("forward").args[1]
         if previous is not None:
@@ -150,10 +181,19 @@ def _combined(own: Transform | None, options: dict[str, Any]) -> Transform | Non
     )
 
 
-def _obstacle(head: nn.Module, state: _Patch) -> str | None:
+def _is_under_early_trl(model: Any) -> bool:
+    """TRL's trainers tag their model. Later ones have a head of their own, and do not come here."""
+    utils = sys.modules.get("trl.trainer.utils")
+    early = utils is not None and not hasattr(utils, "add_fused_lm_head")
+    return early and "sft" in (getattr(model, "model_tags", None) or ())
+
+
+def _obstacle(model: Any, head: nn.Module, state: _Patch) -> str | None:
     """Asked at every call, since an adapter may be added after the patch."""
     if state.transform is None:
         return "the model does something between its head and its loss that the kernels do not"
+    if _is_under_early_trl(model):
+        return "this version of TRL's SFTTrainer reads the logits for its metrics (1.17 does not)"
     if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
         return (
             f"the head ({type(head).__name__}) is wrapped or adapted, and no longer a plain Linear"
@@ -167,7 +207,7 @@ def _obstacle(head: nn.Module, state: _Patch) -> str | None:
 
 
 @contextmanager
-def _overridden(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def _overridden(module: Any, name: str, value: Any) -> Iterator[None]:
     attributes = module.__dict__
     previous = attributes.get(name)
     attributes[name] = value
@@ -191,6 +231,7 @@ class _Call:
             "ignore_index", state.options.get("ignore_index", -100)
         )
         self.loss: Tensor | None = None
+        self.took_logits = False
 
     def _targets(self, labels: Tensor, shift_labels: Tensor | None) -> Tensor:
         if shift_labels is None:
@@ -229,8 +270,8 @@ class _Call:
     def loss_function(self, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.loss is not None:
             return self.loss.sum()
-        options = self._options_on(logits.device)
-        options = {k: v for k, v in options.items() if k not in ("max_scratch_bytes", "gemm_dtype")}
+        self.took_logits, options = True, self._options_on(logits.device)
+        options = {k: v for k, v in options.items() if k not in _GEMM_OPTIONS}
         targets = self._targets(labels, kwargs.get("shift_labels", self.shift_labels))
         return cross_entropy(logits.flatten(0, -2), targets.to(logits.device), **options)
 
@@ -251,13 +292,16 @@ def _forward(model: Any, previous: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = _Call(state, head, labels, kwargs)
     with ExitStack() as overrides:
         overrides.enter_context(_overridden(model, "_loss_function", call.loss_function))
+        overrides.enter_context(_overridden(state, "computing_loss", True))
         if model.training or state.fuse_in_eval:
-            if reason := _obstacle(head, state):
+            if reason := _obstacle(model, head, state):
                 state.warn_once(_fallback(reason))
             else:
                 overrides.enter_context(_overridden(head, "forward", call.fused_head()))
         outputs = forward(*args, **kwargs)
     if call.loss is None:
+        if not call.took_logits:  # a forward under ours had a head of its own
+            state.warn_of_bypass()
         return outputs
     if isinstance(outputs, tuple):  # the logits come after the losses
         position = next(i for i, value in enumerate(outputs) if getattr(value, "ndim", 0) == 3)

@@ -1,4 +1,4 @@
-"""A drop-in `transformers.Trainer`."""
+"""A drop-in `transformers.Trainer`, and its optimizer for other trainers."""
 
 import math
 import warnings
@@ -12,46 +12,26 @@ from ..optim import AdamW
 from .patching import causal_lm, is_patched, loss_only, patch
 
 
-class Trainer(transformers.Trainer):
-    """Patches a causal LM, and trains any model with `fusestep.AdamW`, which also clips.
+def _obstacle(trainer: Any) -> str | None:
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        return "it has an optimizer already"
+    if trainer.args.optim not in ("adamw_torch", "adamw_torch_fused"):
+        return f"its arguments ask for another, {trainer.args.optim}"
+    if trainer.is_deepspeed_enabled or (
+        trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    ):
+        return "DeepSpeed and the first FSDP hide the global norm from an optimizer"
+    return None
 
-    A model that is patched already keeps its options. An optimizer that is passed in, or any
-    `optim` but torch's AdamW, is used as it is, with the usual clipping.
-    """
+
+class _WithAdamW(transformers.Trainer):
+    """Builds `fusestep.AdamW`, and leaves the clipping to it."""
 
     optimizer_cls_and_kwargs: Any
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._own_optimizer: AdamW | None = None
-        super().__init__(*args, **kwargs)
-        self._patch(self.model)
-
-    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
-        return self._patch(super().call_model_init(*args, **kwargs))
-
-    def _patch(self, model: Any) -> Any:
-        if causal_lm(model) is None or is_patched(model):
-            return model
-        if self.args.n_gpu > 1:
-            warnings.warn(
-                "fusestep: DataParallel cannot replicate a patched model, so the loss is not "
-                "fused. Launch with torchrun instead",
-                stacklevel=2,
-            )
-            return model
-        return patch(model)
-
-    def _shards_are_hidden(self) -> bool:
-        """DeepSpeed and the first FSDP know the global norm; an optimizer under them cannot."""
-        return self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2)
+    _own_optimizer: AdamW | None = None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
-        if (
-            given
-            or self.args.optim not in ("adamw_torch", "adamw_torch_fused")
-            or self._shards_are_hidden()
-        ):
+        if _obstacle(self):
             return super().create_optimizer(*args, **kwargs)
         options = {
             "lr": self.args.learning_rate,
@@ -92,6 +72,51 @@ class Trainer(transformers.Trainer):
         if optimizer := self._clipping_optimizer():
             grad_norm = optimizer.grad_norm
         return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
+
+def use_adamw(trainer: Any) -> Any:
+    """Make any transformers or TRL trainer step with `fusestep.AdamW`, which also clips.
+
+    The rate, betas, epsilon, decay groups and `max_grad_norm` are those of the trainer's arguments.
+    Call it before `train`. The trainer is changed in place, and returned.
+    """
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")
+    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
+        raise ValueError(f"the trainer cannot use fusestep.AdamW: {reason}")
+    if not isinstance(trainer, _WithAdamW):
+        # Last, so that the trainer's own overrides still run first. TRL goes by the class's name.
+        kind = type(trainer)
+        bases = (_WithAdamW,) if kind is transformers.Trainer else (kind, _WithAdamW)
+        trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
+    return trainer
+
+
+class Trainer(_WithAdamW):
+    """Patches a causal LM, and trains any model with `fusestep.AdamW`, which also clips.
+
+    A model that is patched already keeps its options. An optimizer that is passed in, or any
+    `optim` but torch's AdamW, is used as it is, with the usual clipping.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._patch(self.model)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        return self._patch(super().call_model_init(*args, **kwargs))
+
+    def _patch(self, model: Any) -> Any:
+        if causal_lm(model) is None or is_patched(model):
+            return model
+        if self.args.n_gpu > 1:
+            warnings.warn(
+                "fusestep: DataParallel cannot replicate a patched model, so the loss is not "
+                "fused. Launch with torchrun instead",
+                stacklevel=2,
+            )
+            return model
+        return patch(model)
 
     def prediction_step(
         self,

@@ -1,4 +1,4 @@
-"""Checks the arguments of PyTorch's cross-entropy, and puts them in the kernels' terms."""
+"""Checks the losses' arguments, and puts them in the kernels' terms."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,32 @@ def check_reduction(reduction: str, allowed: tuple[str, ...] = REDUCTIONS) -> No
         raise ValueError(f"reduction is {reduction!r}: expected {choices}")
 
 
+def check_ignore_index(ignore_index: int) -> None:
+    if not isinstance(ignore_index, int) and not hasattr(ignore_index, "__index__"):
+        raise TypeError(f"ignore_index is {ignore_index!r}: expected an integer")
+    if not -(2**63) <= int(ignore_index) < 2**63:
+        raise ValueError(f"ignore_index is {ignore_index}: expected a 64-bit integer")
+
+
+def check_transform(logit_scale: float, softcap: float | None, owner: str = "") -> None:
+    if not -math.inf < _number(f"{owner}logit_scale", logit_scale) < math.inf:
+        raise ValueError(f"{owner}logit_scale is {logit_scale}: expected a finite number")
+    if softcap is not None and not 0 < _number(f"{owner}softcap", softcap) < math.inf:
+        raise ValueError(f"{owner}softcap is {softcap}: expected None or a finite number above 0")
+
+
+def checked_temperature(temperature: float) -> float:
+    if not 0 < _number("temperature", temperature) < math.inf:
+        raise ValueError(f"temperature is {temperature}: expected a finite number above 0")
+    return float(temperature)
+
+
+def checked_share(name: str, share: float) -> float:
+    if not 0 <= _number(name, share) <= 1:
+        raise ValueError(f"{name} is {share}: expected 0 to 1")
+    return float(share)
+
+
 class LossOptions(NamedTuple):
     ignore_index: int
     reduction: str
@@ -30,16 +56,9 @@ class LossOptions(NamedTuple):
 
     def check(self) -> None:
         check_reduction(self.reduction)
-        if not isinstance(self.ignore_index, int) and not hasattr(self.ignore_index, "__index__"):
-            raise TypeError(f"ignore_index is {self.ignore_index!r}: expected an integer")
-        if not -(2**63) <= int(self.ignore_index) < 2**63:
-            raise ValueError(f"ignore_index is {self.ignore_index}: expected a 64-bit integer")
-        if not 0 <= _number("label_smoothing", self.label_smoothing) <= 1:
-            raise ValueError(f"label_smoothing is {self.label_smoothing}: expected 0 to 1")
-        if not -math.inf < _number("logit_scale", self.logit_scale) < math.inf:
-            raise ValueError(f"logit_scale is {self.logit_scale}: expected a finite number")
-        if self.softcap is not None and not 0 < _number("softcap", self.softcap) < math.inf:
-            raise ValueError(f"softcap is {self.softcap}: expected None or a finite number above 0")
+        check_ignore_index(self.ignore_index)
+        checked_share("label_smoothing", self.label_smoothing)
+        check_transform(self.logit_scale, self.softcap)
         if not 0 <= _number("z_loss", self.z_loss) < math.inf:
             raise ValueError(f"z_loss is {self.z_loss}: expected a finite number, at least 0")
 
@@ -156,11 +175,11 @@ def checked_arguments(
         rows = row_shape(shape, axis)
         sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", logits)
     if normalizer is not None:
-        normalizer = _checked_normalizer(normalizer, options.reduction, logits)
+        normalizer = checked_normalizer(normalizer, options.reduction, logits)
     return spec, (target, weight, sample_weight, normalizer)
 
 
-def _checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor) -> Tensor:
+def checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor) -> Tensor:
     if reduction != "mean":
         raise ValueError(
             f"normalizer replaces the mean's divisor, but reduction is {reduction!r}: "

@@ -51,6 +51,14 @@ class Loss(ABC):
         """The outputs, from torch operations that autograd can differentiate in any way."""
 
 
+def released(grad: Tensor, logits: Tensor) -> Tensor:
+    """A kernel's gradient, for autograd. It may have been written over the logits."""
+    if grad is not logits:
+        return grad
+    torch.autograd.graph.increment_version(logits)
+    return logits.detach()
+
+
 def scaled_gradients(
     grads: Tensors, factor: Tensor, operands: Tensors, wanted: Flags
 ) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._dtensor import any_dtensor
 from .arguments import LossOptions, check_floating, checked_arguments, class_axis
 from .cross_entropy_rows import CrossEntropy, fused_cross_entropy
-from .sharded.dtensors import sharded_cross_entropy
+from .sharded.dtensors import sharded
 from .stats import with_stats
 
 
@@ -69,9 +69,10 @@ def cross_entropy(
     options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
     others = (target, weight, sample_weight, normalizer)
     spec, checked = checked_arguments(input, others, options, class_axis(dim, input.ndim))
-    run = sharded_cross_entropy if any_dtensor(input, *checked) else fused_cross_entropy
-    loss = CrossEntropy(spec, bool(return_stats))
-    return with_stats(run(loss, (input, *checked), inplace_backward))
+    loss, tensors = CrossEntropy(spec, bool(return_stats)), (input, *checked)
+    if any_dtensor(*tensors):
+        return with_stats(sharded(fused_cross_entropy, loss, tensors, inplace_backward))
+    return with_stats(fused_cross_entropy(loss, tensors, inplace_backward))
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

@@ -11,11 +11,11 @@ from .._kernels import backend_for, reference
 from .._kernels.contract import LossInputs, LossOutputs, LossSpec, row_shape, working_dtype
 from .._kernels.labels import label_error
 from .._kernels.tensors.loss_inputs import checked_numbers, holds_numbers, kernel_inputs, row_count
-from .autograd import Flags, with_autograd
+from .autograd import Flags, released, with_autograd
 from .linear.driver import RowLoss
 from .modes import Tensors
 from .row_weights import live_rows, mean_divisor
-from .sharded.vocabulary import forward_over_shards
+from .sharded.vocabulary import forward_over_shards, require_whole_classes
 
 TENSORS = (*LossInputs._fields, "normalizer")
 
@@ -37,6 +37,10 @@ class CrossEntropy(RowLoss):
     @property
     def reduction(self) -> str:
         return self.spec.reduction
+
+    @property
+    def covers_all_rows(self) -> bool:
+        return self.stats
 
     def forward(self, tensors: Tensors) -> list[Tensor]:
         spec, stats, group = self.spec, self.stats, self.group
@@ -72,16 +76,10 @@ class CrossEntropy(RowLoss):
         upstream = checked_numbers("the upstream gradient", upstreams[0], count, logits)
         backend = backend_for(logits.device)
         grad = backend.loss_backward(inputs, spec, saved, upstream, divisor, inplace=inplace)
-        if grad is logits:
-            torch.autograd.graph.increment_version(logits)
-            grad = logits.detach()
-        return [grad]
+        return [released(grad, logits)]
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
-        if self.group:
-            raise NotImplementedError(
-                "sharded classes allow only first derivatives, by backward, of the logits or head"
-            )
+        require_whole_classes(self.group)
         inputs, normalizer = LossInputs(*tensors[:4]), tensors[4]
         loss = reference.differentiable_loss(inputs, self.spec, normalizer)
         if not self.stats:

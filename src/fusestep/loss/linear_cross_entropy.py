@@ -8,44 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._dtensor import any_dtensor
-from .._kernels.contract import FLOAT_DTYPES
-from .arguments import LossOptions, check_floating, checked_arguments
+from .arguments import LossOptions, checked_arguments
 from .autograd import with_autograd
 from .cross_entropy import call_options, cross_entropy
 from .cross_entropy_rows import TENSORS, CrossEntropy
+from .head import blank_logits, check_gemm_options, check_operands
 from .linear.driver import Chunked, early_gradients
 from .linear.gemms import default_gemm_dtype
-from .sharded.dtensors import sharded_linear_cross_entropy
+from .sharded.dtensors import sharded_linear
 from .stats import with_stats
 
 _fused = with_autograd(
     "linear_cross_entropy", Chunked[CrossEntropy], ("hidden", "head", "bias", *TENSORS[1:])
 )
-
-
-def _check_head(input: Tensor, weight: Tensor, bias: Tensor | None, scratch: int | None) -> None:
-    check_floating("input", input)
-    check_floating("linear_weight", weight, input.device)
-    if input.ndim < 1 or weight.ndim < 2 or input.shape[-1] != weight.shape[-1]:
-        raise ValueError(
-            f"input has shape {list(input.shape)} and linear_weight {list(weight.shape)}: "
-            "expected (..., features) and (classes, features)"
-        )
-    if bias is not None:
-        check_floating("linear_bias", bias, input.device)
-        if bias.shape != weight.shape[:-1]:
-            raise ValueError(
-                f"linear_bias has shape {list(bias.shape)}: expected {list(weight.shape[:-1])}"
-            )
-    if scratch is not None and not (isinstance(scratch, int) and scratch > 0):
-        raise ValueError(f"max_scratch_bytes is {scratch!r}: expected None or an integer above 0")
-
-
-def _check_gemm_dtype(dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"gemm_dtype is {dtype!r}: expected None, torch.float32, float64, bfloat16 or float16"
-        )
 
 
 def linear_cross_entropy(
@@ -91,10 +66,10 @@ def linear_cross_entropy(
         >>> linear_cross_entropy(hidden, head, torch.tensor([3, -100]))
         tensor(2.3026)
     """
-    _check_head(input, linear_weight, linear_bias, max_scratch_bytes)
+    check_operands(input, linear_weight, linear_bias, ("input", "linear_weight", "linear_bias"))
+    check_gemm_options(max_scratch_bytes, gemm_dtype)
     ignore_index = -100 if ignore_index is None else ignore_index
     options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    _check_gemm_dtype(gemm_dtype)
     dtype = gemm_dtype or default_gemm_dtype(input.dtype, linear_weight.dtype, input.device.type)
     if linear_weight.ndim > 2:
         return cross_entropy(
@@ -108,15 +83,14 @@ def linear_cross_entropy(
             **options._asdict(),
         )
 
-    blank = torch.empty((), dtype=dtype, device=input.device)
-    logits = blank.expand(*input.shape[:-1], linear_weight.shape[0])
+    logits = blank_logits(input, linear_weight, dtype)
     host_labels = isinstance(target, Tensor) and target.is_cpu and not target.is_floating_point()
     others = (target, weight, sample_weight, normalizer)
     spec, checked = checked_arguments(logits, others, options, input.ndim - 1, host_labels)
     rows, tensors = CrossEntropy(spec, bool(return_stats)), (input, linear_weight, linear_bias)
     loss = Chunked(rows, dtype, max_scratch_bytes, early_gradients(rows, tensors))
     if any_dtensor(*tensors, *checked):
-        return with_stats(sharded_linear_cross_entropy(_fused, loss, (*tensors, *checked)))
+        return with_stats(sharded_linear(_fused, loss, (*tensors, *checked)))
     return with_stats(_fused(loss, (*tensors, *checked)))
 
 
@@ -162,7 +136,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         super().__init__()
         ignored = -100 if ignore_index is None else ignore_index
         LossOptions(ignored, reduction, label_smoothing, logit_scale, softcap, z_loss).check()
-        _check_gemm_dtype(gemm_dtype)
+        check_gemm_options(None, gemm_dtype)
         self.num_classes = num_classes
         self.out_features = tuple(out_features)
         outputs = num_classes * math.prod(out_features)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
+from ..contract import ExtraGradient, LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import label_error
 from ..tensors.layout import arrange
-from ..tensors.pages import CACHE_LINE, new_buffer
+from ..tensors.pages import new_buffer
 from .jobs import BAD_LABEL, BLOCK_TOTALS, LossAddresses
-from .loss_setup import Request, setup_for
+from .loss_setup import Request, may_stream, setup_for
 from .threads import launch, record_format
 
 _pack_addresses = struct.Struct(record_format(LossAddresses)).pack
@@ -28,10 +28,6 @@ def _run(request: Request, *tensors: Tensor | None) -> None:
         classes = spec.total_classes or layout.classes
         error = label_error(target.view(layout.row_shape), classes, spec.ignore_index)
         raise error or RuntimeError("target was changed by another thread while it was being read")
-
-
-def _may_stream(out: Tensor | None, logits: Tensor) -> bool:
-    return out is not None and out is not logits and out.data_ptr() % CACHE_LINE == 0
 
 
 def loss_forward(
@@ -52,10 +48,10 @@ def loss_forward(
     divisor = torch.empty_like(loss) if spec.reduction == "mean" else None
     entropy = saved.new_empty(layout.row_shape) if stats else None
     argmax = saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None
-    flags = class_weight is not None, per_row, log_prob, _may_stream(out, logits)
+    flags = class_weight is not None, per_row, log_prob, may_stream(out, logits)
     request = Request(spec, layout, logits.dtype, target.dtype, *flags, stats=stats)
     outputs = (out, saved, loss, divisor, entropy, argmax)
-    _run(request, logits, target, class_weight, row_weight, *outputs, normalizer)
+    _run(request, logits, target, class_weight, row_weight, *outputs, normalizer, None, None)
     return LossOutputs(loss, saved, divisor, entropy, argmax, out)
 
 
@@ -67,14 +63,17 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
+    extra: ExtraGradient | None = None,
 ) -> Tensor:
     logits, target, class_weight, row_weight = inputs
     if logits.numel() == 0:
         return reference.loss_backward(inputs, spec, saved, upstream, divisor)
     layout, logits, target, out = arrange(logits, target, spec.dim, out=True, inplace=inplace)
-    flags = class_weight is not None, upstream.numel() > 1, saved is None, _may_stream(out, logits)
-    request = Request(spec, layout, logits.dtype, target.dtype, *flags, backward=True)
-    others = (out, saved, upstream, divisor, None, None, None)
+    flags = class_weight is not None, upstream.numel() > 1, saved is None, may_stream(out, logits)
+    level, tilt = extra or (None, None)
+    parts = {"level": level is not None, "tilt": tilt is not None}
+    request = Request(spec, layout, logits.dtype, target.dtype, *flags, backward=True, **parts)
+    others = (out, saved, upstream, divisor, None, None, None, level, tilt)
     _run(request, logits, target, class_weight, row_weight, *others)
     assert out is not None
     return out

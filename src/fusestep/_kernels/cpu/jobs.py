@@ -22,6 +22,8 @@ class LossVariant(NamedTuple):
     stats: bool  # forward
     log_prob: bool  # forward writes L; backward starts from it
     streaming: bool  # the output is aligned, and too large to stay in cache
+    level: bool = False  # backward has these parts of an `ExtraGradient`
+    tilt: bool = False
 
     @property
     def dense(self) -> bool:
@@ -46,6 +48,8 @@ class LossAddresses(NamedTuple):
     entropy: int
     argmax: int
     normalizer: int
+    level: int
+    tilt: int
 
 
 class LossSettings(NamedTuple):
@@ -83,6 +87,40 @@ class LossJob(NamedTuple):
 
 # The words of a loss kernel's results. Forward's end with two totals for each block.
 BAD_LABEL, BLOCKS_DONE, BLOCK_TOTALS = range(3)
+
+
+class DivergenceVariant(NamedTuple):
+    rows: LossVariant  # whose dense target is the teacher
+    teacher_scaled: bool
+    teacher_softcap: bool
+    kind: str
+
+
+class DivergenceAddresses(NamedTuple):
+    logits: int
+    target: int
+    row_weight: int
+    saved: int
+    out: int = 0
+    upstream: int = 0
+    divergence: int = 0
+    entropy: int = 0
+
+
+class DivergenceTerms(NamedTuple):
+    teacher_scale: float
+    teacher_softcap: float
+    sharpness: float  # 1 / temperature
+    teacher_share: float  # of the mixture
+    student_share: float
+    curvature: float
+    gradient_scale: float
+
+
+class DivergenceJob(NamedTuple):
+    at: DivergenceAddresses
+    settings: LossSettings
+    terms: DivergenceTerms
 
 
 class Partition(NamedTuple):

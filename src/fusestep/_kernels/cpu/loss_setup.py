@@ -36,6 +36,8 @@ class Request(NamedTuple):
     may_stream: bool  # the output starts on a cache line, and is not the logits, which are in cache
     stats: bool = False
     backward: bool = False
+    level: bool = False
+    tilt: bool = False
 
     @property
     def writes(self) -> bool:
@@ -77,7 +79,7 @@ def _streams(request: Request, lanes: int, width: int, strided: bool) -> bool:
     return aligned and layout.rows * layout.classes * size >= LEAST_STREAMED
 
 
-def _variant(request: Request) -> LossVariant:
+def variant_for(request: Request) -> LossVariant:
     spec, dense = request.spec, request.target_dtype is not torch.int64
     spread = dense or spec.smoothing != 0
     lanes, width, strided = _vector_shape(request, dense)
@@ -98,10 +100,12 @@ def _variant(request: Request) -> LossVariant:
         stats=request.stats,
         log_prob=request.log_prob,
         streaming=_streams(request, lanes, width, strided),
+        level=request.level,
+        tilt=request.tilt,
     )
 
 
-def _settings(request: Request, variant: LossVariant) -> LossSettings:
+def settings_for(request: Request, variant: LossVariant) -> LossSettings:
     spec, layout = request.spec, request.layout
     groups_per_line = -(-layout.inner // variant.group_rows)
     groups = layout.outer * layout.middle * groups_per_line
@@ -137,9 +141,13 @@ def _settings(request: Request, variant: LossVariant) -> LossSettings:
     )
 
 
+def may_stream(out: torch.Tensor | None, logits: torch.Tensor) -> bool:
+    return out is not None and out is not logits and out.data_ptr() % CACHE_LINE == 0
+
+
 @functools.lru_cache(maxsize=1024)
 def setup_for(request: Request) -> Setup:
-    variant = _variant(request)
-    settings = _settings(request, variant)
+    variant = variant_for(request)
+    settings = settings_for(request, variant)
     name = "loss_backward" if request.backward else "loss_forward"
     return Setup(kernel(name, variant), pack(settings), settings.blocks)

@@ -16,8 +16,8 @@ from .loss_terms import (
     spread,
     transform,
 )
-from .maths import divide, exp, expm1, log1p
-from .tile_access import Shape, View, locate
+from .maths import UNDERFLOW, divide, exp, expm1, fma, log1p
+from .tile_access import Shape, View, locate_part
 from .walk import Columns, fill
 
 
@@ -26,6 +26,8 @@ class Upstream(NamedTuple):
     gradient: Any
     step: int  # from one row's gradient to the next
     divisor: Any
+    level: Any  # of an `ExtraGradient`
+    tilt: Any
 
 
 class _Row(NamedTuple):
@@ -38,6 +40,8 @@ class _Row(NamedTuple):
     per_exp: tensor  # (m + the z-loss's slope) / sum(exp(z - top))
     excess: tensor  # per_exp - m
     factor: tensor
+    level: tensor  # per exp(z - top)
+    tilt: tensor
 
 
 @triton.jit
@@ -46,7 +50,8 @@ def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
     z, _, slope = transform(columns.logits, terms, F)
     depth = floored(z - row.top, F)
     own = tl.where(columns.index == row.label.to(columns.index.dtype), row.own, 0.0)
-    grad = row.per_exp * exp(depth) - own
+    e = exp(depth)
+    grad = row.per_exp * e - own
     shortfall = (row.own - own) + row.others  # m - q
     if F.spread:
         q = spread(columns, terms, F)
@@ -56,7 +61,12 @@ def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
         grad = tl.where(depth > -0.5, row.per_exp * expm1(depth) + shortfall, grad)
     else:
         grad = tl.where((depth == 0) & row.confident, row.excess + shortfall, grad)
-    return tl.where(row.live, grad * slope * row.factor, 0.0)
+    grad *= row.factor
+    if F.tilt:
+        grad = fma(e, fma(row.tilt, tl.maximum(depth, UNDERFLOW), row.level), grad)
+    elif F.level:
+        grad = fma(e, row.level, grad)
+    return tl.where(row.live, grad * slope, 0.0)
 
 
 @triton.jit
@@ -75,11 +85,10 @@ def backward_kernel(
     TILE: constexpr,
     PART: constexpr,
 ) -> None:
-    """One read and one write. A program takes PART classes, so that few rows still fill the GPU."""
+    """One read and one write."""
     REAL: constexpr = upstream.gradient.dtype.element_ty
     terms = make_terms(target_scale, target_shift, scale, cap, REAL)
-    parts = 1 if TILE.packed else tl.cdiv(shape.classes, PART)
-    rows = locate(tl.program_id(0) // parts, shape, TILE)
+    rows, first, stop = locate_part(shape, TILE, PART)
     labels = read_labels(inputs, rows, shape.classes, numbering, REAL, F)
     live, zero = labels.live, tl.full((TILE.rows, 1), 0, REAL)
 
@@ -103,7 +112,12 @@ def backward_kernel(
     if upstream.divisor is not None:
         factor = divide(factor, zero + tl.load(upstream.divisor))
     label = labels.column if TILE.long_offsets else labels.column.to(tl.int32)
-    row = _Row(live, label, top, rest < 0.5, own, others, per_exp, excess, factor)
+    level, tilt, share = zero, zero, divide(zero + tl.full((), scale * cap, REAL), 1.0 + rest)
+    if F.level:
+        level = tl.load(upstream.level + rows.number, rows.exists, 0.0) * share
+    if F.tilt:
+        tilt = tl.load(upstream.tilt + rows.number, rows.exists, 0.0) * share
+    row = _Row(live, label, top, rest < 0.5, own, others, per_exp, excess, factor, level, tilt)
 
     # A mask that differs along a vector would break it up.
     wanted = live if TILE.vector_rows == 1 else rows.exists
@@ -114,6 +128,4 @@ def backward_kernel(
         rows,
         wanted,
     )
-    first = (tl.program_id(0) % parts).to(label.dtype) * PART
-    stop = tl.minimum(first + PART, shape.classes)
     fill(_gradient, (terms, row), view, first, stop, F, TILE)

@@ -1,6 +1,6 @@
 """Starts a kernel on a tensor's own device and the current stream, and gets tables there."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .maths import INTERPRETED
+from .tiles import Tiling, Tuning
 
 TRITON_DTYPES = {
     None: None,
@@ -16,6 +17,17 @@ TRITON_DTYPES = {
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
 }
+
+
+class LossSetup(NamedTuple):
+    arguments: tuple[Any, ...]  # that forward and backward both take, after their own
+    tiling: Tiling
+    options: dict[str, Any]
+
+
+def loss_options(tuning: Tuning, transforms: bool) -> dict[str, Any]:
+    # Fusing scale * x - top would leave the largest logit a rounding error away from 0.
+    return {"num_warps": tuning.warps, "enable_fp_fusion": not transforms}
 
 
 def launch(

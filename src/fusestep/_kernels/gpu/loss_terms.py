@@ -26,6 +26,8 @@ class Formula(NamedTuple):
     stats: bool
     one_tile: bool  # a row is no wider
     from_log_prob: bool  # backward is given L in place of the logits
+    level: bool  # and these parts of an `ExtraGradient`
+    tilt: bool
 
 
 class Numbering(NamedTuple):
@@ -100,12 +102,19 @@ def read_labels(
 
 @triton.jit
 def transform(x: tensor, terms: Terms, F: constexpr) -> tuple[tensor, tensor, tensor]:
+    return scale_and_cap(x, terms, F.scaled, F.softcap)
+
+
+@triton.jit
+def scale_and_cap(
+    x: tensor, terms: Terms, SCALED: constexpr, SOFTCAP: constexpr
+) -> tuple[tensor, tensor, tensor]:
     """z; the same without the softcap, but for a factor; and the softcap's slope."""
     linear = widen(x, terms.scale.dtype)
-    if F.scaled:
+    if SCALED:
         linear *= terms.scale
     z, slope = linear, 1.0
-    if F.softcap:
+    if SOFTCAP:
         z, slope = tanh_and_slope(linear)
         z *= terms.cap
     return z, linear, slope

@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
+from .. import series
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INF = tl.constexpr(float("inf"))
+UNDERFLOW = tl.constexpr(series.UNDERFLOW)
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 
 
@@ -98,12 +101,61 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
-    """Within 1 ULP, for x from 1 to 2. `/` would first guard against other ranges."""
+    """Within 1 ULP, for x from 1e-38 to 1e37. `/` would first guard against other ranges."""
     if INTERPRETED or x.dtype == tl.float64:
         result = 1.0 / x
     else:
         result = tl.inline_asm_elementwise(
             "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+    return result
+
+
+@triton.constexpr_function
+def _terms(name: str, bits: int) -> int:
+    return len(getattr(series, name)[bits])
+
+
+@triton.constexpr_function
+def _coefficient(name: str, bits: int, power: int) -> float:
+    return getattr(series, name)[bits][power]
+
+
+@triton.jit
+def _polynomial(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """One of those in `series`."""
+    BITS: tl.constexpr = x.dtype.primitive_bitwidth
+    LAST: tl.constexpr = _terms(NAME, BITS) - 1
+    total = tl.full(x.shape, _coefficient(NAME, BITS, LAST), x.dtype)
+    for power in tl.static_range(LAST - 1, -1, -1):
+        total = fma(total, x, tl.full((), _coefficient(NAME, BITS, power), x.dtype))
+    return total
+
+
+@triton.jit
+def exp_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For finite x <= 0: exp(x), expm1(x), and x exp(x) - expm1(x), which is about x^2 / 2."""
+    e, near = exp(x), x > -0.5
+    gap, less_one = x * x * _polynomial(x, "EXP_GAP"), e - 1.0
+    less_one = tl.where(near, fma(e, x, gap * -1.0), less_one)
+    return e, less_one, tl.where(near, gap, fma(e, x, less_one * -1.0))
+
+
+@triton.jit
+def log_terms(difference: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """(s, t), where log(a / b) = 2 s + t: from a - b and a + b, for a / b from 0.5 to 1."""
+    s = difference * _reciprocal(total)
+    return s, s * s * s * _polynomial(s * s, "ATANH_TAIL")
+
+
+@triton.jit
+def log_of_small(x: tl.tensor) -> tl.tensor:
+    """Within 2 ULP for x up to 0.5. Nearer to 1, only its absolute error is small."""
+    if INTERPRETED or x.dtype == tl.float64:
+        result = tl.log(x)
+    else:
+        result = LN_2 * tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
         )
     return result
 

@@ -14,13 +14,13 @@ from .maths import INF, exp, fma, lowest
 
 
 class Softmax(NamedTuple):
-    """With gap = top - z."""
+    """With gap = top - z. Functions take a `decay` of -1 / temperature."""
 
     top: tensor  # max(z)
-    rest: tensor  # sum(exp(-gap)) - 1, which keeps its relative accuracy near 0
+    rest: tensor  # sum(exp(decay * gap)) - 1, which keeps its relative accuracy near 0
     mass: tensor  # sum(q)
     target_gap: tensor  # sum(q * gap)
-    own_gap: tensor  # sum(exp(-gap) * gap)
+    own_gap: tensor  # sum(exp(decay * gap) * gap)
 
 
 @triton.jit
@@ -37,10 +37,12 @@ def times(weight: tensor, gap: tensor) -> tensor:
 
 
 @triton.jit
-def absorb(lanes: Softmax, z: tensor, q: tensor | None, ENTROPY: constexpr) -> Softmax:
+def absorb(
+    lanes: Softmax, z: tensor, q: tensor | None, decay: tensor, ENTROPY: constexpr
+) -> Softmax:
     top, rest, mass, target_gap, own_gap = lanes
     rose, distance = z > top, tl.abs(z - top)
-    e = exp(distance * -1.0)  # a minus sign would cost an instruction
+    e = exp(distance * decay)
     if q is not None:
         moved = tl.where(rose, mass, q)
         target_gap = tl.where(moved == 0, target_gap, fma(moved, distance, target_gap))
@@ -85,27 +87,27 @@ def greatest(x: tensor, TILE: constexpr) -> tensor:
 
 
 @triton.jit
-def _total(x: tensor, TILE: constexpr) -> tensor:
+def total(x: tensor, TILE: constexpr) -> tensor:
     if TILE.packed:
-        total = _in_pairs(tl.where(tl.arange(0, x.shape[1])[None, :] < TILE.packed, x, 0), _add)
+        sums = _in_pairs(tl.where(tl.arange(0, x.shape[1])[None, :] < TILE.packed, x, 0), _add)
     else:
-        total = tl.sum(x, 1, keep_dims=True)
-    return total
+        sums = tl.sum(x, 1, keep_dims=True)
+    return sums
 
 
 @triton.jit
-def join(lanes: Softmax, TILE: constexpr) -> Softmax:
+def join(lanes: Softmax, decay: tensor, TILE: constexpr) -> Softmax:
     """Of each whole row. A row of -inf, or one that holds +inf, gets a `rest` of NaN."""
     top, rest, mass, target_gap, own_gap = lanes
     if TILE.classes > 1:
         top = greatest(lanes.top, TILE)
         gap = top - lanes.top
-        e = exp(gap * -1.0)
+        e = exp(gap * decay)
         term = fma(rest, e, e)
-        ties = _total((gap == 0).to(tl.int32), TILE) - 1
-        rest = _total(tl.where(gap == 0, rest, term), TILE) + ties
-        target_gap = _total(target_gap + times(mass, gap), TILE)
-        own_gap = _total(own_gap * e + times(term, gap), TILE)
-        mass = _total(mass, TILE)
+        ties = total((gap == 0).to(tl.int32), TILE) - 1
+        rest = total(tl.where(gap == 0, rest, term), TILE) + ties
+        target_gap = total(target_gap + times(mass, gap), TILE)
+        own_gap = total(own_gap * e + times(term, gap), TILE)
+        mass = total(mass, TILE)
     top = tl.where(rest < 0, -INF, top)
     return Softmax(top, tl.where(tl.abs(top) == INF, float("nan"), rest), mass, target_gap, own_gap)

@@ -58,6 +58,15 @@ def locate(group: tensor, shape: Shape, TILE: constexpr) -> Rows:
 
 
 @triton.jit
+def locate_part(shape: Shape, TILE: constexpr, PART: constexpr) -> tuple[Rows, tensor, tensor]:
+    """A program's rows, and where its PART classes start and stop. Few rows then fill the GPU."""
+    parts = 1 if TILE.packed else tl.cdiv(shape.classes, PART)
+    first = (tl.program_id(0) % parts).to(tl.int64 if TILE.long_offsets else tl.int32) * PART
+    stop = tl.minimum(first + PART, shape.classes)
+    return locate(tl.program_id(0) // parts, shape, TILE), first, stop
+
+
+@triton.jit
 def row_starts(view: View, OPERAND: constexpr) -> tensor:
     rows, step = view.rows, view.shape.strides[OPERAND]
     line = rows.outer * step.outer + rows.middle * step.middle

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from ..tensors.layout import Layout, Strides
+from .tile_access import Shape
 
 VECTOR_BYTES, WARP = 16, 32
+LARGEST_VECTOR = 64  # bytes: eight float64 targets beside eight 16-bit logits
 MOST_PACKED_CLASSES = 32
 # A lane should see at least this many classes, since joining the lanes costs about three.
 CLASSES_A_LANE = 8
@@ -61,6 +65,33 @@ class Tile(NamedTuple):
     peel_for: int | None = None
     packed: int = 0  # if not 0, the length of rows that are moved as one run of memory
     long_offsets: bool = False  # within a row. Its start always takes 64 bits
+
+
+class Tiling(NamedTuple):
+    shape: Shape
+    tile: Tile
+    groups: int  # of rows. In forward, each has one program
+    part: int  # the classes that a program takes in backward
+    parts: int  # over all the groups
+
+
+def places(*operands: torch.Tensor | None) -> tuple[Any, ...]:
+    """The item sizes and addresses of the logits, and of any dense target and output."""
+    return tuple(
+        None if t is None or t.dtype is torch.int64 else (t.itemsize, t.data_ptr() % LARGEST_VECTOR)
+        for t in operands
+    )
+
+
+def tiling_for(layout: Layout, at: tuple[Any, ...], tuning: Tuning, weighted: bool) -> Tiling:
+    """`at` is from `places`."""
+    strides = (layout.logits, layout.target, layout.out)
+    operands = tuple(place and Placement(s, *place) for s, place in zip(strides, at, strict=True))
+    tile = choose_tile(layout, operands, tuning, weighted)
+    shape = Shape(layout.rows, layout.middle, layout.inner, layout.classes, strides)
+    groups = layout.outer * layout.middle * -(-layout.inner // tile.rows)
+    part = tile.classes * tile.unroll * tuning.steps
+    return Tiling(shape, tile, groups, part, groups * -(-layout.classes // part))
 
 
 def _power_of_2(size: int) -> int:

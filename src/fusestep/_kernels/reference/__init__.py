@@ -2,5 +2,16 @@
 
 from .adam import adam, sum_of_squares
 from .cross_entropy import differentiable_loss, loss_backward, loss_forward
+from .divergence import divergence_backward, divergence_forward
+from .scores import differentiable_scores
 
-__all__ = ["adam", "differentiable_loss", "loss_backward", "loss_forward", "sum_of_squares"]
+__all__ = [
+    "adam",
+    "differentiable_loss",
+    "differentiable_scores",
+    "divergence_backward",
+    "divergence_forward",
+    "loss_backward",
+    "loss_forward",
+    "sum_of_squares",
+]

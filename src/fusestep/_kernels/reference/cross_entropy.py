@@ -6,24 +6,11 @@ import torch
 from torch import Tensor
 
 from ..._torch import in_torch_func
-from ..contract import LossInputs, LossOutputs, LossSpec, working_dtype
-from ..labels import assert_on_device, bad_labels, label_error
-from ..tensors.memory import is_wrapper, may_overlap
+from ..contract import ExtraGradient, LossInputs, LossOutputs, LossSpec, working_dtype
+from ..labels import assert_on_device, bad_labels, can_be_read, label_error
+from ..tensors.memory import may_overlap
+from .softmax import Softmax, depth_below, softmax_of, times, transform_slope, transformed
 from .sums import sum_all, sum_last
-
-
-class _Softmax(NamedTuple):
-    top: Tensor
-    rest: Tensor
-    depth: Tensor  # z - top
-
-    @property
-    def log_prob(self) -> Tensor:
-        return self.depth - self.rest.log1p()
-
-    @property
-    def logsumexp(self) -> Tensor:
-        return self.top + self.rest.log1p()
 
 
 class _Target(NamedTuple):
@@ -35,59 +22,43 @@ class _Target(NamedTuple):
 
 
 def _transform(inputs: LossInputs, spec: LossSpec) -> Tensor:
-    z = inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
-    if spec.softcap is not None:
-        return spec.softcap * torch.tanh(z * (spec.logit_scale / spec.softcap))
-    return z * spec.logit_scale
+    x = inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
+    return transformed(x, spec)
 
 
-def _depth(z: Tensor, top: Tensor, spec: LossSpec) -> Tensor:
-    depth = z - top
-    if spec.floor is None:
-        return depth
-    # The floor changes the value and leaves the gradient alone.
-    through = depth.nan_to_num() - depth.detach().nan_to_num()
-    return torch.where(depth < spec.floor, spec.floor + through, depth)
-
-
-def _softmax(z: Tensor, spec: LossSpec) -> _Softmax:
-    if z.shape[-1] == 0:
-        zero = z.sum(-1, keepdim=True)
-        return _Softmax(zero, zero, z)
-    top, peak = z.max(-1, keepdim=True)
-    depth = _depth(z, top, spec)
-    is_peak = torch.arange(z.shape[-1], device=z.device) == peak
-    # The peak's depth is the constant 0. Saying so keeps autograd from adding and removing a 1.
-    depth = torch.where(is_peak, depth.detach(), depth)
-    return _Softmax(top, sum_last(torch.where(is_peak, depth, depth.exp())), depth)
-
-
-def _check_labels(labels: Tensor, live: Tensor, classes: int, spec: LossSpec) -> None:
+def check_labels(labels: Tensor, live: Tensor, classes: int, spec: LossSpec) -> None:
     if in_torch_func():
         # vmap allows no branch on a value, but indexing checks its bounds.
         index = torch.where(live, labels, 0).reshape(-1)
         torch.zeros(1, device=labels.device).expand(classes).gather(0, index)
-    elif labels.device.type != "cpu" or torch.compiler.is_compiling() or is_wrapper(labels):
+    elif not can_be_read(labels):
         assert_on_device(~bad_labels(labels, classes, spec.ignore_index).any())
     elif error := label_error(labels.squeeze(-1), classes, spec.ignore_index):
         raise error
+
+
+def live_rows_of(inputs: LossInputs, spec: LossSpec, z: Tensor) -> Tensor:
+    rows = (*z.shape[:-1], 1)
+    if inputs.target.is_floating_point() or spec.ignore_index is None:
+        return torch.ones(rows, dtype=torch.bool, device=z.device)
+    return inputs.target.reshape(rows) != spec.ignore_index
 
 
 def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
     rows, classes = (*z.shape[:-1], 1), z.shape[-1]
     ones = torch.ones(rows, dtype=z.dtype, device=z.device)
     weight = ones if inputs.row_weight is None else inputs.row_weight.reshape(rows)
+    live = live_rows_of(inputs, spec, z)
     c: Tensor | float = 1.0
     if inputs.class_weight is not None:
         c = inputs.class_weight[spec.first_class : spec.first_class + classes]
     if inputs.target.is_floating_point():
         t = inputs.target.movedim(spec.dim, -1).to(z.dtype)
         q = c * (spec.target_scale * t + spec.target_shift(classes))
-        return _Target(q, torch.zeros_like(z), ones.bool(), weight, weight)
+        return _Target(q, torch.zeros_like(z), live, weight, weight)
 
     labels = inputs.target.reshape(rows)
-    live = ones.bool() if spec.ignore_index is None else labels != spec.ignore_index
-    _check_labels(labels, live, spec.total_classes or classes, spec)
+    check_labels(labels, live, spec.total_classes or classes, spec)
     is_label = torch.arange(classes, device=z.device) + spec.first_class == labels
     one_hot = c * (is_label & live).to(z.dtype)
     spread = (c * spec.target_shift(classes) * ones).expand(z.shape)
@@ -95,16 +66,11 @@ def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
     return _Target(spread, spec.target_scale * one_hot, live, weight, share)
 
 
-def _times(q: Tensor, x: Tensor) -> Tensor:
-    """q * x, with 0 * -inf = 0."""
-    return q * torch.where((q == 0) & x.isinf(), 0, x)
-
-
 def _reduce(
-    softmax: _Softmax, target: _Target, spec: LossSpec, normalizer: Tensor | None
+    softmax: Softmax, target: _Target, spec: LossSpec, normalizer: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     q = target.spread + target.own
-    losses = -sum_last(_times(q, softmax.log_prob))
+    losses = -sum_last(times(q, softmax.log_prob))
     if spec.z_loss:
         losses = losses + spec.z_loss * softmax.logsumexp.square()
     if spec.unit_mass:  # adds 0, and makes autograd agree with m = 1
@@ -120,12 +86,16 @@ def _reduce(
 
 def differentiable_loss(inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None) -> Tensor:
     """The loss alone, for autograd to differentiate to any order, in any of its inputs."""
+    softmax = differentiable_softmax(inputs, spec)
+    return _reduce(softmax, _target(inputs, spec, softmax.depth), spec, normalizer)[0]
+
+
+def differentiable_softmax(inputs: LossInputs, spec: LossSpec) -> Softmax:
+    """With the classes last. Ignored rows are taken as zeros."""
     x = inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
-    target = _target(inputs, spec, x)
     # Cleared before any arithmetic, or an ignored row's NaN would come back as 0 * NaN.
-    cleared = torch.where(target.live, x, 0).movedim(-1, spec.dim)
-    softmax = _softmax(_transform(inputs._replace(logits=cleared), spec), spec)
-    return _reduce(softmax, target, spec, normalizer)[0]
+    cleared = torch.where(live_rows_of(inputs, spec, x), x, 0)
+    return softmax_of(transformed(cleared, spec), spec.floor)
 
 
 def loss_forward(
@@ -137,12 +107,12 @@ def loss_forward(
     log_prob: bool = False,
 ) -> LossOutputs:
     z = _transform(inputs, spec)
-    softmax, target = _softmax(z, spec), _target(inputs, spec, z)
+    softmax, target = softmax_of(z, spec.floor), _target(inputs, spec, z)
     loss, divisor = _reduce(softmax, target, spec, normalizer)
     saved = torch.stack([x.reshape(-1) for x in (*softmax[:2], sum_last(target.spread))])
     outputs = LossOutputs(loss, saved, divisor)
     if stats:
-        entropy = -sum_last(_times(softmax.log_prob.exp(), softmax.log_prob)).squeeze(-1)
+        entropy = softmax.entropy.squeeze(-1)
         # A softcap keeps the order, but would round distinct logits to a tie.
         uncapped = _transform(inputs, spec._replace(softcap=None))
         argmax = uncapped.argmax(-1) if z.shape[-1] else torch.zeros_like(entropy).long()
@@ -161,6 +131,7 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
+    extra: ExtraGradient | None = None,
 ) -> Tensor:
     z = _transform(inputs, spec)
     target = _target(inputs, spec, z)
@@ -169,7 +140,7 @@ def loss_backward(
         top = rest = spread = torch.zeros_like(target.weight)
     else:
         top, rest, spread = (row.view(rows) for row in saved)
-    softmax = _Softmax(top, rest, _depth(z, top, spec))
+    softmax = Softmax(top, rest, depth_below(z, top, spec.floor))
     own = sum_last(target.own)
     others = 1 - own if spec.unit_mass else spread  # m - own
     z_loss_slope = 2 * spec.z_loss * softmax.logsumexp if spec.z_loss else 0.0
@@ -182,10 +153,15 @@ def loss_backward(
     grad = torch.where(p > 0.5, confident, plain)
 
     factor = target.weight * (upstream.view(()) if upstream.numel() == 1 else upstream.view(rows))
-    grad *= spec.logit_scale * (factor if divisor is None else factor / divisor)
-    if spec.softcap is not None:
-        uncapped = _transform(inputs, spec._replace(softcap=None))
-        grad /= (uncapped / spec.softcap).cosh().square()
-    grad = torch.where(target.live, grad, 0).movedim(-1, spec.dim)
+    grad *= factor if divisor is None else factor / divisor
+    if extra is not None:
+        grad += p * extra.level.view(rows)
+        if extra.tilt is not None:
+            grad += times(p, softmax.depth) * extra.tilt.view(rows)
+    grad *= transform_slope(inputs.logits.movedim(spec.dim, -1).to(z.dtype), spec)
+    return stored_gradient(torch.where(target.live, grad, 0).movedim(-1, spec.dim), inputs, inplace)
+
+
+def stored_gradient(grad: Tensor, inputs: LossInputs, inplace: bool) -> Tensor:
     reuse = inplace and not may_overlap(inputs.logits)
     return (inputs.logits if reuse else torch.empty_like(inputs.logits)).copy_(grad)

@@ -35,6 +35,13 @@ def kernel_inputs(tensors: Sequence[Any], spec: LossSpec) -> LossInputs:
     )
 
 
+def paired_inputs(inputs: LossInputs) -> LossInputs:
+    """The same for a divergence, whose target is the teacher's logits."""
+    if not inputs.target.is_floating_point():
+        raise _changed("teacher_input")
+    return kernel_inputs(inputs, LossSpec(max(inputs.logits.ndim - 1, 0)))
+
+
 def row_count(logits: Tensor, spec: LossSpec) -> int:
     classes = logits.shape[spec.dim]
     return logits.numel() // classes if classes else math.prod(row_shape(logits.shape, spec.dim))

@@ -23,17 +23,23 @@ from ..autograd import Flags, Loss, scaled_gradients
 from ..modes import Tensors, any_requires_grad
 from ..row_weights import reduced
 from .gemms import rounds_products
-from .head import Head, gradient_dtype, rows_a_chunk, scratch_budget
+from .projection import Projection, gradient_dtype, rows_a_chunk, scratch_budget
 
 
 class RowLoss(Loss):
     """A loss whose first tensors are logits, classes last. Only the first has a gradient.
 
-    Outputs have the rows' axes first. The differentiable ones are 0 in rows that are not live.
+    Outputs have the rows' axes first, and are 0 in rows that are not live.
     """
 
     heads = 1  # how many tensors of logits it takes
     per_row: tuple[bool, ...]  # for each of its other tensors: whether it has the rows' axes first
+    wide_logits = False  # whether 16-bit GEMMs should give float32 logits, where they can
+
+    @property
+    def covers_all_rows(self) -> bool:
+        """Whether some detached output is defined in the rows that are not live."""
+        return False
 
     @property
     @abstractmethod
@@ -53,9 +59,9 @@ class RowLoss(Loss):
     def live_rows(self, tensors: Tensors) -> Tensor | None:
         """Which rows count. None: all of them."""
 
-    @abstractmethod
     def divisor(self, tensors: Tensors) -> Tensor:
-        """Of the mean."""
+        """Of the mean, for a loss that has one."""
+        raise NotImplementedError
 
     @abstractmethod
     def gradient_bound(self, tensors: Tensors, upstreams: Tensors) -> Tensor:
@@ -74,7 +80,7 @@ class Chunked(Loss, Generic[Rows]):
     """Takes (hidden, weight, bias) in place of each tensor of logits."""
 
     rows: Rows
-    dtype: torch.dtype  # of the GEMMs' operands, and so of the logits
+    dtype: torch.dtype  # of the GEMMs' operands
     max_scratch_bytes: int | None
     early: Flags
     group: str = ""  # the process group over which the classes are split,
@@ -109,12 +115,18 @@ class Chunked(Loss, Generic[Rows]):
         heads, others = self._split(tensors)
         others = [None if t is None else t.to(tensors[0].device) for t in others]
         live = self.rows.live_rows([*self._shapes_only(tensors)[: len(heads)], *others])
-        logits = []
+        logits, wide = [], self._logits_dtype(tensors[0].device)
         for operands in heads:
-            x, weight, bias = (None if t is None else t.to(self.dtype) for t in operands)
+            x, weight, bias = (t if t is None else t.to(self.dtype).to(wide) for t in operands)
             with torch.autocast(tensors[0].device.type, enabled=False):
-                logits.append(_linear_of_live_rows(x, weight, bias, live, not all(self.outputs)))
+                logits.append(
+                    _linear_of_live_rows(x, weight, bias, live, self.rows.covers_all_rows)
+                )
         return self.rows.reference([*logits, *others])
+
+    def _logits_dtype(self, device: torch.device) -> torch.dtype:
+        wide = self.rows.wide_logits and not rounds_products(self.dtype, device)
+        return working_dtype(self.dtype) if wide else self.dtype
 
     def _split(self, tensors: Tensors) -> tuple[list[Tensors], Tensors]:
         end = 3 * self.rows.heads
@@ -134,8 +146,7 @@ class Chunked(Loss, Generic[Rows]):
         inputs = self._shapes_only(tensors)
         inputs[loss.heads :] = map(_readable, inputs[loss.heads :])
         loss.check_rows(inputs)
-        # Detached outputs cover every row.
-        work = _work(loss.live_rows(inputs), shape.numel(), device, may_skip=all(self.outputs))
+        work = _work(loss.live_rows(inputs), shape.numel(), device, not loss.covers_all_rows)
         factor, divisor = torch.ones((), dtype=working_dtype(self.dtype), device=device), None
         if loss.reduction == "mean":
             divisor = loss.divisor(inputs).to(factor.dtype)
@@ -161,7 +172,8 @@ class Chunked(Loss, Generic[Rows]):
             total = grads[0].to(factor.dtype) * factor  # each rank has its own factor
             dist.all_reduce(total, group=process_group(self.group))
             grads[0].copy_(torch.where(factor == 0, 0, total / factor))
-        outputs = [output.view((*shape, *output.shape[1:])) for output in outputs]
+        # Detached, since autograd would not let the caller change a view in place.
+        outputs = [output.view((*shape, *output.shape[1:])).detach() for output in outputs]
         outputs[0] = reduced(outputs[0], loss.reduction, divisor)
         return outputs, factor, grads
 
@@ -180,12 +192,13 @@ class Chunked(Loss, Generic[Rows]):
 
     def _run_chunks(
         self, tensors: Tensors, inputs: Tensors, upstreams: Tensors, wanted: Flags, work: "_Work"
-    ) -> tuple[list[Tensor], Head]:
+    ) -> tuple[list[Tensor], Projection]:
         """The unreduced outputs, and the first head. `inputs` are the row loss's, rows flat."""
         loss = self.rows.unreduced()
         budget = scratch_budget(self.max_scratch_bytes, inputs[0].device)
-        heads = [Head(operands, self.dtype, budget) for operands in self._split(tensors)[0]]
-        needs = [head.scratch(self.widest_shard or head.classes) for head in heads]
+        dtypes = self.dtype, self._logits_dtype(inputs[0].device)
+        heads = [Projection(operands, *dtypes, budget) for operands in self._split(tensors)[0]]
+        needs = [h.scratch(self.widest_shard or h.classes, h is heads[0]) for h in heads]
         step = rows_a_chunk(work.rows, needs, budget, strict=self.max_scratch_bytes is not None)
         starts = range(0, work.rows, step)
         for head in heads:

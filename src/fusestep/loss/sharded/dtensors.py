@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,10 +10,14 @@ from torch import Tensor
 from ..._dtensor import is_dtensor, whole
 from ..._kernels.contract import LossInputs, LossSpec, row_shape, working_dtype
 from ..._torch import not_compiled, shard_box
-from ..cross_entropy_rows import CrossEntropy, fused_cross_entropy
+from ..cross_entropy_rows import CrossEntropy
 from ..linear.driver import Chunked
 from ..modes import Tensors, any_requires_grad
 from ..row_weights import mean_divisor
+from ..scores_rows import TokenScores
+
+Run = Callable[..., list[Tensor]]  # a loss on ordinary tensors
+Shardable = TypeVar("Shardable", bound=CrossEntropy | TokenScores)
 
 
 class _Rows:
@@ -32,10 +36,9 @@ class _Rows:
     def distributed(self, local: Tensor) -> Any:
         from torch.distributed.tensor import DTensor
 
-        stride = torch.empty(self.shape, device="meta").stride()
-        return DTensor.from_local(
-            local, self.mesh, self.placements, shape=self.shape, stride=stride
-        )
+        shape = self.shape + local.shape[len(self.shape) :]
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(local, self.mesh, self.placements, shape=shape, stride=stride)
 
     def total(self, term: Tensor) -> Tensor:
         """The sum of one number over the ranks that hold different rows."""
@@ -45,10 +48,12 @@ class _Rows:
         return term
 
     def local_arguments(
-        self, logits: Tensor, others: Tensors, spec: LossSpec, dense_placements: list[Any]
+        self, logits: Tensor, others: Tensors, loss: Shardable, dense_placements: list[Any]
     ) -> tuple[Any, ...]:
         """This rank's target and weights, and a divisor that makes its mean a term of the whole."""
-        target, class_weight, row_weight, normalizer = others
+        if isinstance(loss, TokenScores):
+            return tuple(map(self.local, others))
+        (target, class_weight, row_weight, normalizer), spec = others, loss.spec
         if any_requires_grad(others[:3]):
             raise NotImplementedError(
                 "with DTensors, target, weight and sample_weight cannot require a gradient: "
@@ -111,15 +116,15 @@ def _axis_splitting(placements: list[Any], dim: int) -> int | None:
     return max((axis for axis, p in enumerate(placements) if p.is_shard(dim)), default=None)
 
 
-def _on_shard(loss: CrossEntropy, rows: _Rows, tensor: Any, axis: int) -> CrossEntropy:
+def _on_shard(loss: Shardable, rows: _Rows, tensor: Any, axis: int) -> Shardable:
     """For this rank's classes, which `tensor` has on `axis`."""
     first, total = shard_box(tensor)[1][axis], tensor.shape[axis]
     spec = loss.spec._replace(first_class=first, total_classes=total)
-    return CrossEntropy(spec, loss.stats, rows.group)
+    return replace(loss, spec=spec, group=rows.group)
 
 
 @not_compiled
-def sharded_cross_entropy(loss: CrossEntropy, tensors: Tensors, inplace: bool) -> list[Any]:
+def sharded(run: Run, loss: Shardable, tensors: Tensors, inplace: bool) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
     logits, spec = tensors[0], loss.spec
@@ -138,23 +143,19 @@ def sharded_cross_entropy(loss: CrossEntropy, tensors: Tensors, inplace: bool) -
     ]
     rows = _Rows(logits.device_mesh, row_placements, row_shape(logits.shape, spec.dim), class_axis)
     local = logits.to_local()
-    others = rows.local_arguments(local, tensors[1:], spec, placements)
-    outputs = fused_cross_entropy(
-        _on_shard(loss, rows, logits, spec.dim), (local, *others), inplace
-    )
+    others = rows.local_arguments(local, tensors[1:], loss, placements)
+    outputs = run(_on_shard(loss, rows, logits, spec.dim), (local, *others), inplace)
     return rows.finish(outputs, spec)
 
 
 @not_compiled
-def sharded_linear_cross_entropy(
-    run: Callable[..., list[Tensor]], loss: Chunked[CrossEntropy], tensors: Tensors
-) -> list[Any]:
-    """`run` takes ordinary tensors. The results are DTensors if the hidden state is one."""
+def sharded_linear(run: Run, loss: Chunked[Shardable], tensors: Tensors) -> list[Any]:
+    """The results are DTensors if the hidden state is one."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     (hidden, weight, bias), spec = tensors[:3], loss.rows.spec
     if not (is_dtensor(hidden) or is_dtensor(weight)):
-        raise TypeError("input and linear_weight are ordinary tensors, but another is a DTensor")
+        raise TypeError("the input and the head are ordinary tensors, but another is a DTensor")
     mesh = (weight if is_dtensor(weight) else hidden).device_mesh
     replicated = [Replicate()] * mesh.ndim
     class_axis = _axis_splitting(_plain_shards(weight, mesh), 0)
@@ -174,7 +175,9 @@ def sharded_linear_cross_entropy(
     head = [None if t is None else t.to_local(grad_placements=head_grads) for t in (weight, bias)]
     local = rows.local(hidden)
     blank = local.new_empty((*local.shape[:-1], 0), dtype=loss.dtype)
-    others = rows.local_arguments(blank, tensors[3:], spec, with_classes(spec.dim, row_placements))
+    others = rows.local_arguments(
+        blank, tensors[3:], loss.rows, with_classes(spec.dim, row_placements)
+    )
     widest = 0 if class_axis is None else -(-len(weight) // mesh.size(class_axis))
     shard = _on_shard(loss.rows, rows, weight, 0)
     loss = replace(loss, rows=shard, group=rows.group, widest_shard=widest)

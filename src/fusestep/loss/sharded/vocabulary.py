@@ -12,6 +12,14 @@ from ..._torch import process_group
 from ..row_weights import label_weights, live_rows, reduced
 
 
+def require_whole_classes(group_name: str) -> None:
+    """For a loss's `reference`, which exchanges nothing."""
+    if group_name:
+        raise NotImplementedError(
+            "sharded classes allow only first derivatives, by backward, of the logits or head"
+        )
+
+
 def forward_over_shards(
     inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None, stats: bool, group_name: str
 ) -> LossOutputs:

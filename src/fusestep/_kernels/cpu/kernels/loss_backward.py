@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
+from ...series import UNDERFLOW
 from ..jobs import LossJob, LossVariant
 from ..simd.access import scatter, stack_buffer
 from ..simd.binding import inlined
 from ..simd.maths import exp, exp_factors, expm1, log1p
-from ..simd.vector import F64, Operand, Vec, branch, fma, full, minimum, where
+from ..simd.vector import F64, Operand, Vec, branch, fma, full, maximum, minimum, where
 from .common import claim_block, job_reader, report_bad_label
 from .rows import REST, SPREAD, TOP, Group, Rows
 
@@ -28,6 +29,7 @@ class Row(NamedTuple):
     confident: Vec  # dense target: whether one class has p > 2/3,
     mass: Vec  # m,
     excess: Vec  # and per_exp - m
+    per_depth: Vec  # what per_exp gains for each unit of z - top
 
 
 def build(variant: LossVariant) -> Callable[[int], None]:
@@ -40,6 +42,10 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         if variant.log_prob:  # the caller's, so it may be positive
             return minimum(x, LARGEST_EXPONENT[rows.dtype]), 1.0
         return rows.below_top(job, x, top)
+
+    def tilted(level: Vec, per_depth: Vec, d: Vec) -> Vec:
+        """Finite even at a depth of -inf, whose exp(d) is 0."""
+        return fma(per_depth, maximum(d, UNDERFLOW), level) if variant.tilt else level
 
     @inlined
     def shared_factor(job: LossJob) -> Vec:
@@ -70,6 +76,10 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         inverse = 1.0 / (1.0 + rest)
         per_exp = (others + own + z_loss_slope) * inverse
 
+        level, per_depth = (
+            rows.per_row(group, base).load() * inverse * settings.logit_scale if present else zero
+            for base, present in ((job.at.level, variant.level), (job.at.tilt, variant.tilt))
+        )
         at_label = zero
         if not variant.dense:
             d, slope = depth_and_slope(job, rows.label_logit(job, group), top.to(rows.real))
@@ -77,8 +87,10 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             miss = -expm1(d) if variant.log_prob else where(d == 0, rest * inverse, 1.0 - p)
             shift = label_weight * settings.target_shift
             at_label = factor * slope * ((others + z_loss_slope) * p - own * miss - shift)
+            if variant.level:
+                at_label += slope * exp(d) * tilted(level, per_depth, d)
         if not variant.spread:
-            per_exp *= factor
+            per_exp = fma(per_exp, factor, level) if variant.level else per_exp * factor
         top, factor, per_exp, at_label, mass, excess = (
             x.to(rows.real)
             for x in (
@@ -90,7 +102,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 (z_loss_slope - others * rest) * inverse,
             )
         )
-        return Row(top, factor, per_exp, at_label, rest < 0.5, mass, excess)
+        return Row(
+            top, factor, per_exp, at_label, rest < 0.5, mass, excess, per_depth.to(rows.real)
+        )
 
     @inlined
     def store_gradient(job: LossJob, group: Group, j: Vec, row: Row) -> None:
@@ -106,7 +120,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             grad *= row.factor
         else:
             power, fraction = exp_factors(d, rough=variant.logits.itemsize == 2)
-            grad = row.per_exp * power * fraction
+            grad = tilted(row.per_exp, row.per_depth, d) * power * fraction
         grad *= slope
         rows.prefetch(job, group, j, backward=True)
         if rows.across and not variant.dense:

@@ -30,11 +30,8 @@ from ..simd.vector import (
     where,
 )
 from .common import claim_block, job_reader, report_bad_label
-from .rows import REST, SPREAD, TOP, Group, Rows
+from .rows import REST, RUN, SPREAD, TOP, Group, Rows
 
-# Vectors summed in the working precision before the sum moves to float64. This bounds the
-# rounding error, however long the row.
-RUN = 32
 NOT_FOUND = 2**31 - 1
 
 

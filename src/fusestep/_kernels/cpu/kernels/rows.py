@@ -1,4 +1,4 @@
-"""How the cross-entropy kernels see their rows.
+"""How the loss kernels see their rows.
 
 They take a group of rows at a time and step along its classes. A vector holds `width` classes of
 each row in the group, in one of three ways:
@@ -53,6 +53,9 @@ from ..simd.vector import (
 
 TOP, REST, SPREAD = range(3)  # the rows of `saved`
 IGNORED, BAD = -1, -2  # in place of a label
+# Vectors summed in the working precision before the sum moves to float64. This bounds the
+# rounding error, however long the row.
+RUN = 32
 LEAST_PREFETCH = 512  # elements ahead
 
 
@@ -225,8 +228,10 @@ class Rows:
         stride = (strides.inner if across else strides.classes) if strided else None
         return Span(dtype, address, self.lanes, count, stride, self.paired)
 
-    def prefetch(self, job: LossJob, group: Group, j: Vec, *, backward: bool = False) -> None:
-        """Fetch a vector's worth of what is yet to come."""
+    def prefetch(
+        self, job: LossJob, group: Group, j: Vec, *, backward: bool = False, reread: int = 1
+    ) -> None:
+        """Fetch a vector's worth of what is to come. Forward passes over `reread` inputs twice."""
         variant, settings = self.variant, job.settings
         streams = [(group.logits, variant.logits, settings.logits)]
         streams += [(group.target, variant.target, settings.target)] * variant.dense
@@ -235,7 +240,9 @@ class Rows:
         for index, (base, dtype, strides) in enumerate([] if variant.strided else streams):
             if self.across:
                 ahead = j * strides.classes + 2 * self.lanes
-            elif self.along and (backward or index > 0):  # read once, so further on in this row
+            elif self.along and (
+                backward or index >= reread
+            ):  # read once, so further on in this row
                 ahead = j + LEAST_PREFETCH
             else:  # the next group, whose rows usually lie end to end
                 ahead = maximum(strides.inner * self.group_rows, LEAST_PREFETCH)

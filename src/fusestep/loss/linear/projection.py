@@ -34,17 +34,19 @@ def gradient_dtype(operand: Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if narrow else working_dtype(dtype)
 
 
-class Head:
+class Projection:
     """Gives each chunk's logits in one reused buffer, and sums the gradients."""
 
-    def __init__(self, operands: Sequence[Any], dtype: torch.dtype, budget: int) -> None:
+    def __init__(
+        self, operands: Sequence[Any], dtype: torch.dtype, logits_dtype: torch.dtype, budget: int
+    ) -> None:
         hidden, weight, bias = operands
         self.shape, (self.classes, self.width) = hidden.shape, weight.shape
         hidden = readable("input", hidden, strided=True)
         self.hidden = hidden.reshape(self.shape[:-1].numel(), self.width)
         self.weight = readable("linear_weight", weight, strided=True)
         self.bias: Any = None if bias is None else readable("linear_bias", bias)
-        self.dtype, self.real = dtype, working_dtype(dtype)
+        self.dtype, self.logits_dtype, self.real = dtype, logits_dtype, working_dtype(dtype)
         self.rounds = gemms.rounds_products(dtype, weight.device)
         self.alignment = gemms.alignment(weight.device)
 
@@ -65,21 +67,29 @@ class Head:
         """Of the logits. A head too small for one aligned tile gains nothing from padding."""
         return -self._rounded_down(-classes) if classes > self.alignment else classes
 
-    def scratch(self, classes: int) -> Scratch:
+    def scratch(self, classes: int, differentiated: bool) -> Scratch:
         size, wide = self.dtype.itemsize, self.real.itemsize
         fixed = min(classes, self.converted_classes) * self.width * size
         fixed += 0 if self.bias is None else classes * wide * (1 + self.rounds)
         part = self.part_rows * self.width * (size + wide)  # torch widens it before adding it
         if self.rounds and self.weight.dtype is self.hidden.dtype is self.dtype:
             return Scratch(fixed, (classes + 3 * self.width) * size + ROW_OVERHEAD, part)
-        per_row = self._row_stride(classes) * size + self.width * (2 * size + wide) + ROW_OVERHEAD
+        narrowed = differentiated and self.logits_dtype is not self.dtype
+        per_logit = self.logits_dtype.itemsize + size * narrowed
+        per_row = (
+            self._row_stride(classes) * per_logit + self.width * (2 * size + wide) + ROW_OVERHEAD
+        )
         return Scratch(fixed + part, per_row, 0)
 
     def allocate(self, chunk_rows: int, chunks: int, wanted: Sequence[bool]) -> None:
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
             return new_buffer(self.weight, shape, dtype)
 
-        self._logits = new(self.dtype, chunk_rows, self._row_stride(self.classes))
+        self._logits = self._grad = new(
+            self.logits_dtype, chunk_rows, self._row_stride(self.classes)
+        )
+        if any(wanted) and self.logits_dtype is not self.dtype:
+            self._grad = new(self.dtype, *self._logits.shape)
         self._tile = new(self.dtype, min(self.classes, self.converted_classes), self.width)
         self._hidden_grad = self._weight_grad = self._bias_grad = None
         self._summing = False
@@ -122,6 +132,8 @@ class Head:
 
     def add_gradient(self, rows: slice | Tensor, grad: Tensor, live: Tensor | None) -> None:
         """`grad` is that of the last `logits`. It is 0 in the rows that are not `live`."""
+        if grad.dtype is not self.dtype:
+            grad = self._grad[: len(grad), : self.classes].copy_(grad)
         if self._hidden_grad is not None:
             dtype = self.real if self.converted_classes else self._hidden_grad.dtype
             x_grad = self._x.new_zeros(self._x.shape, dtype=dtype)
@@ -142,8 +154,8 @@ class Head:
         self._summing = True
 
     def gradients(self) -> list[Tensor]:
-        """The wanted ones, each in its `gradient_dtype`. The head cannot be used after this."""
-        del self._logits, self._tile
+        """The wanted ones, each in its `gradient_dtype`. It cannot be used after this."""
+        del self._logits, self._grad, self._tile
         if self._weight_grad is not None and not self._summing:
             self._weight_grad.zero_()
         hidden_grad = None if self._hidden_grad is None else self._hidden_grad.view(self.shape)

@@ -1,0 +1,170 @@
+"""Divergence forward: passes for the rows' largest logits, their two softmaxes, and the terms.
+
+Only the first reads memory. The last is the longest, and fetches the next rows while it computes.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from ...contract import DivergenceRow
+from ...series import UNDERFLOW
+from ..jobs import DivergenceJob, DivergenceVariant
+from ..simd.binding import inlined
+from ..simd.maths import exp, log1p
+from ..simd.vector import F64, Vec, fma, full, maximum, where
+from .common import claim_block, job_reader
+from .pairs import Both, Origin, Pairs
+from .rows import RUN, Group
+
+
+class SoftmaxSums(NamedTuple):
+    """With d = (y - top) / temperature."""
+
+    student_below: Vec  # exp(d) where d != 0
+    student_ties: Vec  # 1 where d == 0
+    teacher_below: Vec
+    teacher_ties: Vec
+    mean_depth: Vec  # the student's exp(d) * d
+
+
+class TermSums(NamedTuple):
+    divergence: Vec
+    difference: Vec
+    pull: Vec
+    pull_below: Vec
+
+
+Sums = TypeVar("Sums", SoftmaxSums, TermSums)
+
+
+def build(variant: DivergenceVariant) -> Callable[[int], None]:
+    pairs = Pairs(variant)
+    rows, step = pairs.rows, pairs.rows.width
+    read_job, locate = job_reader(DivergenceJob), inlined(pairs.locate)
+    origin_of = inlined(pairs.origin)
+
+    def zeros(kind: type[Sums], wide: bool) -> Callable[[], Sums]:
+        @inlined
+        def no_sums() -> Sums:
+            zero = full(0, F64, rows.group_rows) if wide else full(0, rows.real, rows.lanes)
+            return kind(*[zero] * len(kind._fields))
+
+        return no_sums
+
+    no_softmax, no_softmax_run = zeros(SoftmaxSums, True), zeros(SoftmaxSums, False)
+    no_terms, no_terms_run = zeros(TermSums, True), zeros(TermSums, False)
+
+    @inlined
+    def add_run(sums: Sums, run: Sums) -> Sums:
+        folded = (rows.over_classes(lanes, operator.add) for lanes in run)
+        return type(sums)(*map(operator.add, sums, folded))
+
+    def transformed(job: DivergenceJob, group: Group, j: Vec) -> Both:
+        return pairs.padded(job, group, j, pairs.capped(job, pairs.scaled(job, group, j)[0])[0])
+
+    @inlined
+    def lowest() -> Both:
+        return Both(rows.lowest(), rows.lowest())
+
+    @inlined
+    def raise_peaks(job: DivergenceJob, group: Group, j: Vec, peaks: Both) -> Both:
+        return Both(
+            *map(maximum, peaks, pairs.padded(job, group, j, pairs.scaled(job, group, j)[0]))
+        )
+
+    @inlined
+    def tops_of(job: DivergenceJob, peaks: Both) -> Both:
+        return pairs.capped(job, Both(*(rows.over_classes(peak, maximum) for peak in peaks)))[0]
+
+    @inlined
+    def add_softmax(
+        job: DivergenceJob, group: Group, j: Vec, tops: Both, sums: SoftmaxSums
+    ) -> SoftmaxSums:
+        sides = zip(transformed(job, group, j), map(rows.to_lanes, tops), strict=True)
+        own, other = ((y - top) * job.terms.sharpness for y, top in sides)
+        return SoftmaxSums(
+            sums.student_below + where(own == 0, 0.0, exp(own)),
+            where(own == 0, sums.student_ties + 1.0, sums.student_ties),
+            sums.teacher_below + where(other == 0, 0.0, exp(other)),
+            where(other == 0, sums.teacher_ties + 1.0, sums.teacher_ties),
+            fma(exp(own), maximum(own, UNDERFLOW), sums.mean_depth),
+        )
+
+    @inlined
+    def finish_softmax(
+        job: DivergenceJob, group: Group, tops: Both, sums: SoftmaxSums
+    ) -> DivergenceRow:
+        rest = sums.student_below + (sums.student_ties - 1.0)
+        teacher_rest = sums.teacher_below + (sums.teacher_ties - 1.0)
+        log_sum = log1p(rest, rows.real)
+        entropy = rows.live_only(group, log_sum - sums.mean_depth / (1.0 + rest))
+        rows.per_row(group, job.at.entropy).store(entropy)
+        shift = log_sum - log1p(teacher_rest, rows.real)
+        return DivergenceRow(*tops, rest, teacher_rest, shift, pull=rest, pull_below=rest)
+
+    @inlined
+    def add_terms(
+        job: DivergenceJob, group: Group, j: Vec, origin: Origin, sums: TermSums
+    ) -> TermSums:
+        rows.prefetch(job, group, j, reread=2)
+        terms = pairs.terms(job, transformed(job, group, j), origin)
+        below = where(terms.at_top, 0.0, terms.pull)
+        return TermSums(
+            *map(operator.add, sums, (terms.divergence, terms.difference, terms.pull, below))
+        )
+
+    def store(job: DivergenceJob, group: Group, divergence: Vec, row: DivergenceRow) -> None:
+        rows.per_row(group, job.at.divergence).store(divergence)
+        for which, value in enumerate(row):
+            rows.saved(job, group, which).store(value)
+
+    @inlined
+    def finish(job: DivergenceJob, group: Group, row: DivergenceRow, sums: TermSums) -> None:
+        error = sums.difference * sums.difference * job.terms.curvature * 0.5
+        divergence = rows.live_only(group, maximum(sums.divergence - error, 0.0))
+        store(job, group, divergence, row._replace(pull=sums.pull, pull_below=sums.pull_below))
+
+    @inlined
+    def skip(job: DivergenceJob, group: Group) -> None:
+        zero = full(0, F64)
+        rows.per_row(group, job.at.entropy).store(zero)
+        store(job, group, zero, DivergenceRow(*[zero] * len(DivergenceRow._fields)))
+
+    def kernel(memory: int) -> None:
+        job, _ = read_job(memory)
+        settings = job.settings
+        classes = settings.classes
+        while True:
+            block = claim_block(memory)
+            if block >= settings.blocks:
+                return
+            first = block * settings.groups_per_block
+            for number in range(first, min(first + settings.groups_per_block, settings.groups)):
+                group = locate(job, number)
+                if not group.any_live:
+                    skip(job, group)
+                    continue
+
+                peaks = lowest()
+                for j in range(0, classes, step):
+                    peaks = raise_peaks(job, group, j, peaks)
+                tops = tops_of(job, peaks)
+
+                softmax = no_softmax()
+                for start in range(0, classes, RUN * step):
+                    softmax_run = no_softmax_run()
+                    for j in range(start, min(start + RUN * step, classes), step):
+                        softmax_run = add_softmax(job, group, j, tops, softmax_run)
+                    softmax = add_run(softmax, softmax_run)
+                row = finish_softmax(job, group, tops, softmax)
+
+                origin, terms = origin_of(row), no_terms()
+                for start in range(0, classes, RUN * step):
+                    terms_run = no_terms_run()
+                    for j in range(start, min(start + RUN * step, classes), step):
+                        terms_run = add_terms(job, group, j, origin, terms_run)
+                    terms = add_run(terms, terms_run)
+                finish(job, group, row, terms)
+
+    return kernel

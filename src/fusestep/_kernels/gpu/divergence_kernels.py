@@ -1,0 +1,169 @@
+"""The divergence: forward reads both inputs twice, and backward once."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, float64, tensor
+
+from ..contract import DivergenceRow, LossInputs
+from . import softmax
+from .divergence_terms import Shares, class_terms, origin_of
+from .loss_terms import factor_or_one, make_terms, scale_and_cap
+from .maths import INF, divide, fma, log1p
+from .tile_access import Rows, Shape, View, locate, locate_part
+from .walk import Columns, fill, fold
+
+SAVED = constexpr(len(DivergenceRow._fields))
+
+
+@triton.jit
+def _live_and_wanted(inputs: LossInputs, rows: Rows, REAL: constexpr, TILE: constexpr) -> tl.tuple:
+    """The rows that count, and those to read: a mask that differs along a vector would split it."""
+    live = factor_or_one(inputs.row_weight, rows.number, rows.exists, REAL) != 0
+    return live, live if TILE.vector_rows == 1 else rows.exists
+
+
+@triton.jit
+def _shares(beta: float, sharpness: float, REAL: constexpr) -> Shares:
+    student, teacher = tl.full((), 1 - beta, REAL), tl.full((), beta, REAL)
+    return Shares(student, teacher, tl.full((), sharpness, REAL))
+
+
+@triton.jit
+def _both(sides: tl.tuple, columns: Columns, F: constexpr) -> tuple[tensor, tensor]:
+    """y, or -inf outside the row."""
+    own, _, _ = scale_and_cap(columns.logits, sides[0], F.scaled, F.softcap)
+    other, _, _ = scale_and_cap(columns.target, sides[1], F.teacher_scaled, F.teacher_softcap)
+    if F.scaled or F.softcap:
+        own = tl.where(columns.in_row, own, -INF)
+    return own, tl.where(columns.in_row, other, -INF)
+
+
+@triton.jit
+def _absorb(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) -> tl.tuple:
+    sides, decay = context
+    own, other = _both(sides, columns, F)
+    if F.one_tile:
+        state = softmax.single(own, None), softmax.single(other, None)
+    else:
+        student = softmax.absorb(state[0], own, None, decay, True)
+        state = student, softmax.absorb(state[1], other, None, decay, False)
+    return state
+
+
+@triton.jit
+def _add_terms(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) -> tl.tuple:
+    sides, origin, shares = context
+    divergence, difference, pull, pull_below = state
+    own, other = _both(sides, columns, F)
+    terms = class_terms(own, other, origin, shares, F)
+    return (
+        fma(terms.larger, terms.divergence, divergence),
+        fma(terms.larger, terms.difference, difference),
+        fma(terms.larger, terms.pull, pull),
+        tl.where(terms.at_top, pull_below, fma(terms.larger, terms.pull, pull_below)),
+    )
+
+
+@triton.jit
+def divergence_forward_kernel(
+    inputs: LossInputs,
+    results: tl.tuple,  # DivergenceOutputs
+    curvature: float64,
+    shape: Shape,
+    scale: float64,
+    cap: float64,
+    teacher_scale: float64,
+    teacher_cap: float64,
+    beta: float64,
+    sharpness: float64,
+    F: constexpr,
+    TILE: constexpr,
+) -> None:
+    REAL: constexpr = results.saved.dtype.element_ty
+    sides = make_terms(0, 0, scale, cap, REAL), make_terms(0, 0, teacher_scale, teacher_cap, REAL)
+    shares = _shares(beta, sharpness, REAL)
+    rows = locate(tl.program_id(0), shape, TILE)
+    live, wanted = _live_and_wanted(inputs, rows, REAL, TILE)
+    view = View((inputs.logits, inputs.target, None, None), 0, shape, rows, wanted)
+    stop = shape.classes
+    if TILE.rows == 1:
+        stop = tl.where(tl.max(live.to(tl.int32)) > 0, stop, 0)
+
+    empty, decay = softmax.empty(TILE, REAL), shares.sharpness * -1.0
+    own, other = fold(_absorb, (empty, empty), (sides, decay), view, stop, F, TILE)
+    student, teacher = softmax.join(own, decay, TILE), softmax.join(other, decay, TILE)
+    log_sum = log1p(student.rest)
+    entropy = log_sum + student.own_gap * shares.sharpness / (1.0 + student.rest)
+    tl.store(results.entropy + rows.number, tl.where(live, entropy, 0.0), rows.exists)
+    shift = log_sum - log1p(teacher.rest)
+    row = DivergenceRow(student.top, teacher.top, student.rest, teacher.rest, shift, shift, shift)
+
+    zero = tl.full((TILE.rows, TILE.classes), 0, REAL)
+    context = sides, origin_of(row), shares
+    sums = fold(_add_terms, (zero, zero, zero, zero), context, view, stop, F, TILE)
+    difference = softmax.total(sums[1], TILE)
+    value = (
+        softmax.total(sums[0], TILE) - tl.full((), curvature / 2, REAL) * difference * difference
+    )
+    tl.store(
+        results.divergence + rows.number, tl.where(~live | (value < 0), 0.0, value), rows.exists
+    )
+    pull, pull_below = softmax.total(sums[2], TILE), softmax.total(sums[3], TILE)
+    row = DivergenceRow(
+        student.top, teacher.top, student.rest, teacher.rest, shift, pull, pull_below
+    )
+    at = results.saved + rows.number
+    for which in tl.static_range(SAVED):
+        tl.store(at, tl.where(live, row[which], 0.0), rows.exists)
+        at += shape.rows
+
+
+@triton.jit
+def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
+    sides, origin, shares, weights = context
+    live, factor, pull, miss, pull_beside_top = weights
+    own, _, slope = scale_and_cap(columns.logits, sides[0], F.scaled, F.softcap)
+    other, _, _ = scale_and_cap(columns.target, sides[1], F.teacher_scaled, F.teacher_softcap)
+    terms = class_terms(own, other, origin, shares, F)
+    # At the top of a confident row, pull - S * sum(pull) would cancel.
+    direct = tl.where(terms.at_top, terms.pull * miss, terms.pull)
+    grad = fma(terms.student * -1.0, tl.where(terms.at_top, pull_beside_top, pull), direct)
+    return tl.where(live, grad * terms.larger * slope * factor, 0.0)
+
+
+@triton.jit
+def divergence_backward_kernel(
+    inputs: LossInputs,
+    out: tensor,
+    saved: tensor,
+    upstream: tensor,
+    gradient_scale: float64,
+    shape: Shape,
+    scale: float64,
+    cap: float64,
+    teacher_scale: float64,
+    teacher_cap: float64,
+    beta: float64,
+    sharpness: float64,
+    F: constexpr,
+    TILE: constexpr,
+    PART: constexpr,
+) -> None:
+    REAL: constexpr = saved.dtype.element_ty
+    sides = make_terms(0, 0, scale, cap, REAL), make_terms(0, 0, teacher_scale, teacher_cap, REAL)
+    rows, first, stop = locate_part(shape, TILE, PART)
+    live, wanted = _live_and_wanted(inputs, rows, REAL, TILE)
+    view = View((inputs.logits, inputs.target, out, None), 0, shape, rows, wanted)
+    numbers: tl.tuple = ()
+    at = saved + rows.number
+    for _ in tl.static_range(SAVED):
+        numbers += (tl.load(at, rows.exists, 0.0),)
+        at += shape.rows
+    row = DivergenceRow(*numbers)
+
+    factor = tl.load(upstream + rows.number, rows.exists, 0.0) * tl.full((), gradient_scale, REAL)
+    confident = row.student_rest < 0.5
+    miss = tl.where(confident, divide(row.student_rest, 1.0 + row.student_rest), 1.0)
+    weights = live, factor, row.pull, miss, tl.where(confident, row.pull_below, row.pull)
+    context = sides, origin_of(row), _shares(beta, sharpness, REAL), weights
+    fill(_gradient, context, view, first, stop, F, TILE)

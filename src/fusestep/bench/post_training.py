@@ -1,0 +1,105 @@
+"""The cases of post-training: token scores with an entropy bonus, and distillation at beta 0.5."""
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..loss import Scores, divergence, linear_divergence, linear_log_probs, log_probs
+from .timing import OURS, Contender, Workload
+from .workloads import Setup, differentiated, gemm_floor, hidden_and_head, memory_bound, torch_peers
+
+BONUS, BETA = 0.01, 0.5
+
+
+def _objective(scores: Scores | tuple[Tensor, Tensor]) -> Tensor:
+    return -(scores[0] + BONUS * scores[1]).mean()
+
+
+def _stock_scores(logits: Tensor, labels: Tensor) -> Tensor:
+    log_prob = logits.log_softmax(-1, torch.float32)
+    entropy = -(log_prob.exp() * log_prob).sum(-1)
+    return _objective((log_prob.gather(1, labels[:, None])[:, 0], entropy))
+
+
+def _stock_divergence(logits: Tensor, teacher: Tensor) -> Tensor:
+    s, t = logits.log_softmax(-1, torch.float32), teacher.log_softmax(-1, torch.float32)
+    mixture = torch.logaddexp(t + math.log(BETA), s + math.log(1 - BETA))
+    return (BETA * t.exp() * (t - mixture) + (1 - BETA) * s.exp() * (s - mixture)).sum(-1).mean()
+
+
+def _trl_function(module: str, name: str) -> Any:
+    """None unless a TRL that has it is installed."""
+    if not (importlib.util.find_spec("trl") and importlib.util.find_spec("trl.kernels")):
+        return None
+    return getattr(importlib.import_module(f"trl.kernels.{module}"), name).apply
+
+
+def _on_logits(
+    setup: Setup,
+    ours: Callable[..., Tensor],
+    stock: Callable[..., Tensor],
+    x: Tensor,
+    other: Tensor,
+) -> Workload:
+    contenders = {OURS: differentiated(ours, [x], other), **torch_peers(setup, stock, [x], other)}
+    workload = memory_bound(
+        contenders, 3 * x.nbytes + 2 * other.nbytes, 2 * x.nbytes + other.nbytes
+    )
+    workload.tolerance = 1e-4 if x.dtype is torch.float32 else 1e-2
+    return workload
+
+
+def scores(setup: Setup, rows: int, classes: int, dtype: torch.dtype = torch.float32) -> Workload:
+    x = torch.randn(setup.scaled(rows), classes, dtype=dtype).mul_(3).requires_grad_()
+    labels = torch.randint(classes, x.shape[:1])
+    return _on_logits(setup, lambda x, y: _objective(log_probs(x, y)), _stock_scores, x, labels)
+
+
+def distillation(
+    setup: Setup, rows: int, classes: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    x = torch.randn(setup.scaled(rows), classes, dtype=dtype).mul_(3)
+    teacher = torch.randn_like(x).add_(x)
+    return _on_logits(
+        setup, partial(divergence, beta=BETA), _stock_divergence, x.requires_grad_(), teacher
+    )
+
+
+def _on_heads(
+    setup: Setup, functions: dict[str, Any], leaves: list[Tensor], *others: Tensor
+) -> Workload:
+    """The floor is four GEMMs: two for logits, and two for the gradients."""
+    contenders: dict[str, Contender] = torch_peers(setup, functions.pop("stock"), leaves, *others)
+    named = {name: differentiated(f, leaves, *others) for name, f in functions.items()}
+    return Workload(named | contenders, gemm_floor(leaves[0], leaves[1], projections=2))
+
+
+def linear_scores(setup: Setup, rows: int, width: int, classes: int) -> Workload:
+    leaves = hidden_and_head(setup.scaled(rows), width, classes)
+    functions = {
+        OURS: lambda x, head, y: _objective(linear_log_probs(x, head, y)),
+        "stock": lambda x, head, y: _stock_scores(F.linear(x, head), y),
+    }
+    if trl := _trl_function("chunked_logprob", "ChunkedLogProbFunction"):
+        options = (1.0, 32768, None, 1.0, ("entropy",))  # as its GRPO trainer passes them
+        functions["TRL"] = lambda x, head, y: _objective(trl(x, head, None, y, *options))
+    return _on_heads(setup, functions, leaves, torch.randint(classes, leaves[0].shape[:1]))
+
+
+def linear_distillation(setup: Setup, rows: int, width: int, classes: int) -> Workload:
+    leaves = hidden_and_head(setup.scaled(rows), width, classes)
+    teacher = [t.detach() + torch.randn_like(t) * t.std().item() / 3 for t in leaves]
+    functions = {
+        OURS: lambda x, w, y, v: linear_divergence(x, w, y, v, beta=BETA),
+        "stock": lambda x, w, y, v: _stock_divergence(F.linear(x, w), F.linear(y, v)),
+    }
+    if trl := _trl_function("chunked_divergence", "ChunkedDivergenceFunction"):
+        functions["TRL"] = lambda x, w, y, v: trl(x, w, None, y, v, None, BETA)[0].mean()
+    return _on_heads(setup, functions, leaves, *teacher)

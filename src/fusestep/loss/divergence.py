@@ -1,0 +1,185 @@
+"""`divergence` and `linear_divergence`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dtensor import any_dtensor
+from .._kernels.contract import DivergenceSpec
+from .arguments import (
+    LABEL_DTYPES,
+    check_floating,
+    check_reduction,
+    check_tensor,
+    checked_normalizer,
+    checked_share,
+    checked_temperature,
+    class_axis,
+)
+from .autograd import with_autograd
+from .divergence_rows import Divergence
+from .head import Head, blank_logits, check_gemm_options, checked_head
+from .linear.driver import Chunked, early_gradients
+from .linear.gemms import default_gemm_dtype
+
+_fused = with_autograd("divergence", Divergence, ("logits", "teacher", "mask", "normalizer"))
+_HEADS = [f"{side}{name}" for side in ("", "teacher_") for name in ("hidden", "head", "bias")]
+_fused_linear = with_autograd(
+    "linear_divergence", Chunked[Divergence], (*_HEADS, "mask", "normalizer")
+)
+
+
+def _check_pair(logits: Tensor, teacher: Tensor) -> None:
+    class_axis(-1, logits.ndim)
+    check_floating("teacher_input", teacher, logits.device)
+    if teacher.ndim != logits.ndim or teacher.shape[:-1] != logits.shape[:-1]:
+        raise ValueError(
+            f"input has the rows {list(logits.shape[:-1])} and teacher_input "
+            f"{list(teacher.shape[:-1])}: expected the same"
+        )
+    if teacher.shape[-1] != logits.shape[-1]:
+        raise ValueError(
+            f"the student has {logits.shape[-1]} classes and the teacher {teacher.shape[-1]}: "
+            "expected one vocabulary. If the larger is only padded, slice the padding off"
+        )
+
+
+def _checked_mask(mask: Tensor | None, logits: Tensor, may_be_on_host: bool) -> Tensor | None:
+    if mask is None:
+        return None
+    on_host = may_be_on_host and isinstance(mask, Tensor) and mask.is_cpu
+    check_tensor("mask", mask, None if on_host else logits.device)
+    if mask.dtype not in (torch.bool, *LABEL_DTYPES):
+        raise TypeError(
+            f"mask has dtype {mask.dtype}: expected booleans or integers. Pass mask.bool(); or, to "
+            "weight the rows, use reduction='none'"
+        )
+    if mask.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}: expected {list(logits.shape[:-1])}, "
+            "one for each row"
+        )
+    return mask.bool()
+
+
+def _checked_reduction(reduction: str, normalizer: Any, logits: Tensor) -> Tensor | None:
+    check_reduction(reduction)
+    return None if normalizer is None else checked_normalizer(normalizer, reduction, logits)
+
+
+def _constant(tensor: Any) -> Any:
+    """Of the teacher's. Autograd cannot save one that was made in inference mode."""
+    if tensor is None:
+        return None
+    unsavable = (
+        torch.is_grad_enabled() and not torch.compiler.is_compiling() and tensor.is_inference()
+    )
+    return tensor.clone() if unsavable else tensor.detach()
+
+
+def _refuse_dtensors(*tensors: Any) -> None:
+    if any_dtensor(*tensors):
+        raise NotImplementedError(
+            "a divergence does not take DTensors: gather a sharded head with .full_tensor(), "
+            "and take sharded rows with .to_local()"
+        )
+
+
+def divergence(
+    input: Tensor,
+    teacher_input: Tensor,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    return_entropy: bool = False,
+) -> Any:
+    """How far a student's distribution S is from a teacher's T, each softmax(logits / temperature).
+
+        beta = 0:   KL(T, S)                beta = 1:   KL(S, T)
+        otherwise:  beta * KL(T, M) + (1 - beta) * KL(S, M),  where M = beta * T + (1 - beta) * S
+
+    There is no factor of temperature squared. The result is never negative, and keeps its relative
+    accuracy when the two nearly agree. The teacher gets no gradient.
+
+    Args:
+        input: The student's logits, (..., classes): float32, float64, bfloat16 or float16.
+        teacher_input: The teacher's, of the same shape. Its dtype may differ.
+        beta: 0 to 1.
+        temperature: Above 0.
+        mask: (...), true for the rows that count. The others are 0, whatever they hold.
+        reduction: "mean", "sum" or "none". The mean is over the rows that count; 0 if none does.
+        normalizer: Replaces the mean's divisor, as for a batch split into micro-batches.
+        return_entropy: Also return each row's entropy of S, detached; 0 in masked rows.
+
+    Returns:
+        The loss, in float32 (float64 for float64); or `(loss, entropy)` with `return_entropy`.
+
+    Example:
+        >>> student, teacher = torch.tensor([[0.0, 0.0]]), torch.tensor([[0.0, -torch.inf]])
+        >>> divergence(student, teacher), divergence(student, teacher, beta=0.5)
+        (tensor(0.6931), tensor(0.2158))
+    """
+    check_floating("input", input)
+    _refuse_dtensors(input, teacher_input, mask, normalizer)
+    _check_pair(input, teacher_input)
+    if teacher_input.dtype is torch.float64:
+        input = input.double()
+    spec = DivergenceSpec(checked_share("beta", beta), checked_temperature(temperature))
+    others = _checked_mask(mask, input, False), _checked_reduction(reduction, normalizer, input)
+    loss, entropy = _fused(Divergence(spec, reduction), (input, _constant(teacher_input), *others))
+    return (loss, entropy) if return_entropy else loss
+
+
+def linear_divergence(
+    input: Tensor,
+    head: Head | Tensor,
+    teacher_input: Tensor,
+    teacher_head: Head | Tensor,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    return_entropy: bool = False,
+    max_scratch_bytes: int | None = None,
+    gemm_dtype: torch.dtype | None = None,
+) -> Any:
+    """`divergence` of two heads' logits, which never exist whole. Masked rows cost nothing.
+
+    A mean or a sum takes four GEMMs, all in forward; "none" takes six. Options not listed here are
+    `divergence`'s.
+
+    Args:
+        input: The student's hidden states, (..., features).
+        head: A `Head`, or a weight (classes, features).
+        teacher_input: The teacher's, (..., its own features).
+        teacher_head: With as many classes as `head`.
+        mask: With input on a GPU it may stay on the CPU; only then can rows be skipped there.
+        max_scratch_bytes: As in `linear_cross_entropy`, for both heads together.
+        gemm_dtype: As in `linear_cross_entropy`. None is the wider of the two heads' defaults.
+
+    Example:
+        >>> hidden, weight = torch.ones(3, 4), torch.eye(2, 4)
+        >>> linear_divergence(hidden, weight, torch.ones(3, 1), torch.tensor([[0.0], [2.0]]))
+        tensor(0.3278)
+    """
+    student, transform = checked_head(head, input)
+    teacher, teacher_transform = checked_head(teacher_head, teacher_input, "teacher_")
+    _refuse_dtensors(*student, *teacher, mask, normalizer)
+    check_gemm_options(max_scratch_bytes, gemm_dtype)
+    dtype = gemm_dtype or torch.promote_types(
+        *(default_gemm_dtype(x.dtype, w.dtype, x.device.type) for x, w, _ in (student, teacher))
+    )
+    logits = blank_logits(input, student[1], dtype)
+    _check_pair(logits, blank_logits(teacher_input, teacher[1], dtype))
+    options = checked_share("beta", beta), checked_temperature(temperature)
+    rows = Divergence(DivergenceSpec(*options, transform, teacher_transform), reduction)
+    others = _checked_mask(mask, logits, True), _checked_reduction(reduction, normalizer, logits)
+    chunked = Chunked(rows, dtype, max_scratch_bytes, early_gradients(rows, student))
+    loss, entropy = _fused_linear(chunked, (*student, *map(_constant, teacher), *others))
+    return (loss, entropy) if return_entropy else loss

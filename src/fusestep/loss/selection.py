@@ -1,0 +1,93 @@
+"""The scores of the classes in `ids`. There are few a row, so plain torch operations suffice."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._kernels.contract import LossSpec, working_dtype
+from .._kernels.labels import check_ids
+from .._kernels.reference.softmax import times, transform_slope, transformed
+from .._kernels.reference.sums import widest_dtype
+from .._torch import process_group
+from .row_weights import live_rows
+
+
+class Kept(NamedTuple):
+    """From the scores' forward to their backward."""
+
+    saved: Tensor
+    mean_depth: Tensor  # sum(p * (z - top))
+    top_logit: Any = None  # before the transform
+
+
+class Upstreams(NamedTuple):
+    """None for an output that was not used."""
+
+    log_prob: Any
+    entropy: Any
+    logsumexp: Any
+    selected: Any = None
+
+
+class Selection:
+    def __init__(self, logits: Tensor, target: Tensor, ids: Tensor, spec: LossSpec) -> None:
+        self.logits, self.target, self.ids, self.spec = logits, target, ids.contiguous(), spec
+        self.live, self.wide = live_rows(target, spec), widest_dtype(logits.device)
+
+    def padded(self, values: Tensor) -> Tensor:
+        return torch.where((self.ids >= 0) & self.live.unsqueeze(-1), values, 0)
+
+    def _columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Among these logits, and whether each is there at all. Column 0 stands in for the rest."""
+        columns = ids - self.spec.first_class
+        here = (columns >= 0) & (columns < self.logits.shape[-1])
+        return torch.where(here, columns, 0), here
+
+    def _log_prob(self, x: Tensor, top_logit: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+        """And z - top. Both logits take one transform, so that is exactly 0 at the top."""
+        z, top = (transformed(y.to(self.wide), self.spec) for y in (x, top_logit.unsqueeze(-1)))
+        return z - top - rest.to(self.wide).log1p().unsqueeze(-1), z - top
+
+    def forward(self, argmax: Tensor, rest: Tensor, group: str) -> tuple[Tensor, Tensor]:
+        """`selected`, and the top's logit."""
+        classes, real = self.logits.shape[-1], working_dtype(self.logits.dtype)
+        check_ids(self.ids, self.live, self.spec.total_classes or classes)
+        columns, here = self._columns(torch.cat([argmax.unsqueeze(-1), self.ids], -1))
+        x = torch.where(here, self.logits.gather(-1, columns) if classes else 0, 0).to(real)
+        if group:
+            dist.all_reduce(x, group=process_group(group))
+        top_logit = x[..., 0].clone(memory_format=torch.contiguous_format)
+        return self.padded(self._log_prob(x[..., 1:], top_logit, rest)[0]).to(real), top_logit
+
+    def backward(self, given: Upstreams, kept: Kept) -> tuple[Tensor, Tensor] | None:
+        """Some columns, and the logits' whole gradient in them.
+
+        Adding a correction to the kernel's rounded result would cancel in a confident row.
+        """
+        if self.logits.shape[-1] == 0:
+            return None
+        at_target, entropy, logsumexp = (
+            0.0 if upstream is None else upstream.to(self.wide).unsqueeze(-1)
+            for upstream in given[:3]
+        )
+        (columns, here), at_ids = self._columns(self.ids), self.padded(given.selected).to(self.wide)
+        is_target = columns + self.spec.first_class == self.target.unsqueeze(-1)
+        own = _sums_by_column(columns, at_ids.where(here, 0)) + torch.where(is_target, at_target, 0)
+        others = (at_ids.sum(-1, keepdim=True) + at_target) - own
+
+        x, rest = self.logits.gather(-1, columns), kept.saved[1].view(self.target.shape)
+        log_prob, depth = self._log_prob(x, kept.top_logit, rest)
+        p = log_prob.exp()
+        grad = p * (logsumexp - others) - own * log_prob.expm1()
+        if given.entropy is not None:
+            grad -= entropy * times(p, depth - kept.mean_depth.unsqueeze(-1))
+        grad *= transform_slope(x.to(self.wide), self.spec)
+        return columns, torch.where(self.live.unsqueeze(-1), grad, 0).to(self.logits.dtype)
+
+
+def _sums_by_column(columns: Tensor, values: Tensor) -> Tensor:
+    """For each element: the sum of its row's values that have the same column."""
+    ranks = torch.searchsorted(columns.sort().values, columns)
+    return torch.zeros_like(values).scatter_add_(-1, ranks, values).gather(-1, ranks)
