@@ -4,6 +4,9 @@ RESULTS ?= build
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
+# Packages are installed uncompiled. Without a bytecode cache, every process would compile torch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench test-gpu bench-gpu
 
 demo: $(VENV)/demo.done

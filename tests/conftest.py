@@ -11,6 +11,11 @@ import fusestep
 from fusestep._kernels import BACKENDS, use_backend
 from fusestep._kernels.contract import Backend
 
+if "TRITON_INTERPRET" in os.environ and importlib.util.find_spec("triton"):
+    from tests.interpreter import skip_idle_work
+
+    skip_idle_work()
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

@@ -125,6 +125,7 @@ WITHOUT_BUDGET = {
     "Adam, float64": lambda: step(F64, amsgrad=True, max_grad_norm=1.0),
     "Adam, float16 moments": step_with_float16_moments,
 }
+CASES = WITHIN_BUDGET | WITHIN_TWICE | WITHOUT_BUDGET
 
 
 class Launch(NamedTuple):
@@ -185,14 +186,15 @@ def bytes_an_element(launch):
     return size * PASSES.get(launch.name, 1)
 
 
-def describe(launch):
-    code, usage = Code(launch.compiled), disassemble(launch.compiled, "-res-usage")
+def describe(launch, has_budget):
+    usage = disassemble(launch.compiled, "-res-usage")
     report = {
         "kernel": launch.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
     }
-    if launch.name in HOT:
+    if launch.name in HOT and has_budget:
+        code = Code(launch.compiled)
         loop = code.main_loop(PASSES.get(launch.name, 1))
         report |= instructions_an_element(launch, code, len(loop))
         report["bytes"] = bytes_an_element(launch)
@@ -201,10 +203,11 @@ def describe(launch):
     return report
 
 
-def main(capability):
-    for case, run in (WITHIN_BUDGET | WITHIN_TWICE | WITHOUT_BUDGET).items():
-        for launch in compiled_by(run, capability):
-            print(json.dumps({"case": case, **describe(launch)}), flush=True)
+def main(capability, cases=CASES):
+    for case in cases:
+        for launch in compiled_by(CASES[case], capability):
+            report = describe(launch, case not in WITHOUT_BUDGET)
+            print(json.dumps({"case": case, **report}), flush=True)
 
 
 if __name__ == "__main__":

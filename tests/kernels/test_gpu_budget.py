@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import run_python
 
 pytest.importorskip("triton")
-from tests.kernels.compile_for_gpu import HOT, WITHIN_BUDGET, WITHIN_TWICE
+from tests.kernels.compile_for_gpu import CASES, HOT, WITHIN_BUDGET, WITHIN_TWICE
 
 # What an H100 can issue, over all its threads, in the time that it takes to move one byte. So a
 # bfloat16 element gets 19 instructions in forward, and 38 in backward.
@@ -35,12 +35,24 @@ def faults(report):
             yield "has narrow accesses"
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_within_its_budget(capability):
-    code = f"from tests.kernels.compile_for_gpu import main; main({capability})"
+EACH_KERNEL = [
+    "bfloat16, 50,257 classes",
+    "bfloat16, 17 classes",
+    "bfloat16, divergence at beta 0.5",
+    "Adam, masters, clipped",
+]
+
+
+@pytest.mark.parametrize(
+    ("capability", "cases"),
+    [(90, [*CASES]), (80, EACH_KERNEL), pytest.param(80, [*CASES], marks=pytest.mark.slow)],
+    ids=["sm_90", "sm_80, a sample", "sm_80"],
+)
+def test_every_kernel_compiles_within_its_budget(capability, cases):
+    code = f"from tests.kernels.compile_for_gpu import main; main({capability}, {cases})"
     output = run_python(code, TRITON_INTERPRET=None, timeout=900).stdout
     reports = [json.loads(line) for line in output.splitlines()]
     small = {"reduce_kernel", "prepare_kernel", "total_kernel"}
     assert {report["kernel"] for report in reports} == {*HOT, *small}
-    assert {report["case"] for report in reports} >= {*WITHIN_BUDGET, *WITHIN_TWICE}
+    assert {report["case"] for report in reports} == {*cases}
     assert not [f"{report} {fault}" for report in reports for fault in faults(report)]

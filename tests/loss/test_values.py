@@ -28,8 +28,9 @@ def soft(*shape, dim=1):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_row_length(dtype):
-    for classes in range(1, 131):
+def test_every_row_length(dtype, backend):
+    interpreted = backend == "gpu" and not torch.cuda.is_available()
+    for classes in range(1, 131, 7 if interpreted and dtype is not torch.bfloat16 else 1):
         check((torch.randn(3, classes) * 5).to(dtype), labels(classes, 3), reduction="none")
 
 
