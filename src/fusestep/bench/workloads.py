@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import ort
 from .._torch import copy_each
 from ..loss import cross_entropy, linear_cross_entropy
+from ..loss.linear.gemms import default_gemm_dtype
 from ..optim import AdamW
 from .outside import add_outside_peer
 from .timing import OURS, Contender, Workload
@@ -182,8 +183,11 @@ def linear_loss(
     if masked:
         y[torch.randperm(rows)[: rows // 2]] = -100
 
+    # The peers' best too: without the hardware, one bfloat16 call would take minutes.
+    quick = default_gemm_dtype(dtype, dtype, setup.device)
+
     def stock(x: Tensor, head: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(x, head), y)
+        return F.cross_entropy(F.linear(x.to(quick), head.to(quick)), y)
 
     contenders = {OURS: differentiated(linear_cross_entropy, [x, head], y)}
     contenders |= torch_peers(setup, stock, [x, head], y)
@@ -193,7 +197,7 @@ def linear_loss(
             [x, head],
             y,
         )
-    gemms = gemm_floor(x[y != -100], head)
+    gemms = gemm_floor(x[y != -100].to(quick), head.to(quick))
     return Workload(contenders, gemms, tolerance=1e-4 if dtype is torch.float32 else 3e-2)
 
 
