@@ -1,6 +1,8 @@
 """Fine-tune a language model twice from one seed, stock and with fusestep, and compare the runs.
 
 python examples/finetune.py [--model NAME] [--text FILE] [--steps N]
+
+The model may be causal, masked, or sequence to sequence.
 """
 
 import argparse
@@ -21,6 +23,19 @@ import fusestep
 
 # Relative. Stock float32 strays from a float64 run by parts in 10,000, as --float64 shows.
 AGREEMENT = 1e-3
+MASKED_SHARE = 0.15
+
+Batch = tuple[list[list[int]], list[list[int]]]  # tokens, and labels
+
+
+def task_of(model: str) -> str:
+    """As transformers' Auto classes name it."""
+    transformers = quiet_transformers()
+    config = transformers.AutoConfig.from_pretrained(model)
+    if config.is_encoder_decoder:
+        return "Seq2SeqLM"
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return "MaskedLM" if is_masked and not getattr(config, "is_decoder", False) else "CausalLM"
 
 
 class Run:
@@ -30,10 +45,10 @@ class Run:
 
     def __init__(self, side: str, options: argparse.Namespace) -> None:
         dtype = torch.float64 if side == "float64" else torch.float32
-        self.side, self.device = side, options.device
-        self.model = quiet_transformers().AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=dtype
-        )
+        self.side, self.device, self.task = side, options.device, task_of(options.model)
+        kind = getattr(quiet_transformers(), f"AutoModelFor{self.task}")
+        self.model = kind.from_pretrained(options.model, dtype=dtype)
+        self.model.config.use_cache = False
         self.model.to(options.device).train()
         if side == "fusestep":
             fusestep.hf.patch(self.model)
@@ -42,14 +57,15 @@ class Run:
             self.optimizer = torch.optim.AdamW(self.model.parameters(), options.lr, fused=True)
         torch.manual_seed(0)  # the same dropout on every side
 
-    def step(self, tokens: list[list[int]]) -> tuple[float, float, int]:
+    def step(self, batch: Batch) -> tuple[float, float, int]:
         """The loss, the seconds taken, and the peak memory so far."""
-        batch, start = torch.tensor(tokens, device=self.device), time.perf_counter()
-        if self.side == "float64":  # the model's own loss would round the logits to float32
-            logits = self.model(batch, use_cache=False).logits[:, :-1]
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        tokens, labels = (torch.tensor(rows, device=self.device) for rows in batch)
+        start = time.perf_counter()
+        if self.side == "float64" and self.task == "CausalLM":  # whose own loss is float32
+            logits = self.model(tokens).logits[:, :-1]
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
         else:
-            loss = self.model(batch, labels=batch, use_cache=False).loss
+            loss = self.model(tokens, labels=labels).loss
         loss.backward()
         if self.side != "fusestep":
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -62,8 +78,8 @@ def start_run(side: str, options: argparse.Namespace) -> None:
     Run.current = Run(side, options)
 
 
-def take_step(tokens: list[list[int]]) -> tuple[float, float, int]:
-    return Run.current.step(tokens)
+def take_step(batch: Batch) -> tuple[float, float, int]:
+    return Run.current.step(batch)
 
 
 def quiet_transformers():
@@ -74,7 +90,7 @@ def quiet_transformers():
     return transformers
 
 
-def draw_batches(options: argparse.Namespace) -> list[list[list[int]]]:
+def draw_batches(options: argparse.Namespace) -> list[Batch]:
     """Three epochs over a sample of the text, so that a short run shows the loss falling."""
     tokenizer = quiet_transformers().AutoTokenizer.from_pretrained(options.model)
     tokens = torch.tensor(tokenizer.encode(read_text(options.text)))
@@ -84,7 +100,13 @@ def draw_batches(options: argparse.Namespace) -> list[list[list[int]]]:
         )
     windows, epoch = tokens.unfold(0, options.length, 1), -(-options.steps // 3)
     picks = torch.randint(len(windows), (epoch, options.batch), generator=torch.manual_seed(0))
-    return (windows[picks].tolist() * 3)[: options.steps]
+    inputs = labels = windows[picks]
+    task = task_of(options.model)
+    if task != "CausalLM":  # the model must fill in the gaps
+        gaps = torch.rand(labels.shape) < MASKED_SHARE
+        inputs = labels.masked_fill(gaps, tokenizer.mask_token_id or tokenizer.unk_token_id)
+        labels = labels.masked_fill(~gaps, -100) if task == "MaskedLM" else labels
+    return (list(zip(inputs.tolist(), labels.tolist(), strict=True)) * 3)[: options.steps]
 
 
 def compare(options: argparse.Namespace) -> dict[str, list[tuple[float, float, int]]]:

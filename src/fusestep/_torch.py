@@ -69,6 +69,20 @@ not_compiled: Callable[[Function], Function] = getattr(
 )
 
 
+# Forward-mode AD is off only there. Assuming that we are makes a call raise, which is never wrong.
+_forward_ad_is_on: Callable[[], bool] = getattr(torch._C, "_is_fwd_grad_enabled", lambda: False)
+
+
+def in_autograd_function() -> bool:
+    """Tells a custom function's forward from `no_grad`."""
+    return not _forward_ad_is_on() and not torch.is_inference_mode_enabled()
+
+
+def version(tensor: Tensor) -> int | None:
+    """It rises when the tensor is changed in place. None if that cannot be told."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 def compiler_failure() -> type[Exception]:
     return getattr(sys.modules.get("torch._dynamo.exc"), "BackendCompilerFailed", RuntimeError)
 

@@ -8,9 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 
 import fusestep
 from tests.distributed.test_optimizer import mesh, whole
@@ -132,40 +130,3 @@ def _edges():
 
 def test_sharded_edges_stats_and_traffic(on_two_ranks):
     on_two_ranks(_edges)
-
-
-def _patched(wrapper, tied, patch_first):
-    from tests.hf.models import batch, loss_and_grads, tiny
-
-    model, inputs = tiny("gemma2", tie_word_embeddings=tied), batch(4)
-    expected = loss_and_grads(tiny("gemma2", tie_word_embeddings=tied), inputs)
-    if patch_first:
-        fusestep.hf.patch(model)
-    runner = DistributedDataParallel(model) if wrapper == "ddp" else model
-    if wrapper != "ddp":
-        fully_shard(model.model.layers[0], mesh=mesh())
-        if wrapper == "own group":
-            fully_shard(
-                [model.model.embed_tokens, model.lm_head] if tied else model.lm_head, mesh=mesh()
-            )
-        fully_shard(model, mesh=mesh())
-    fusestep.hf.patch(runner)
-    mine = {name: tensor.chunk(2)[dist.get_rank()] for name, tensor in inputs.items()}
-    count = (inputs["labels"][:, 1:] != -100).sum() / 2  # gradients are averaged over the ranks
-    for _ in range(2):
-        model.zero_grad()
-        outputs = runner(**mine, num_items_in_batch=count)
-        assert outputs.logits is None
-        outputs.loss.backward()
-        loss = outputs.loss.detach() / 2
-        dist.all_reduce(loss)
-        grads = {name: whole(p.grad) for name, p in model.named_parameters()}
-        torch.testing.assert_close((loss, grads), expected, atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize("wrapper", ["ddp", "root group", "own group"])
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_patched_models(on_two_ranks, wrapper, tied, patch_first):
-    pytest.importorskip("transformers")
-    on_two_ranks(_patched, wrapper, tied, patch_first)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusestep
+from fusestep.hf.host_labels import send_to_host
 from fusestep.loss.linear import gemms
 from tests.hf.models import batch, loss_and_grads, tiny
 
@@ -20,13 +21,24 @@ def stream(monkeypatch):
     return stream
 
 
-def test_the_layers_are_queued_between_the_copy_and_the_wait(stream):
-    model = fusestep.hf.patch(tiny())
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_the_layers_are_queued_between_the_copy_and_the_wait(stream, family):
+    model = fusestep.hf.patch(tiny(family))
+    stream.reset_mock()
     model.base_model.register_forward_pre_hook(lambda *_: stream.layers_begin() and None)
     model.base_model.register_forward_hook(lambda *_: stream.layers_end() and None)
     model(**batch())
     order = [name for name, *_ in stream.mock_calls]
     assert order == ["record_event", "layers_begin", "layers_end", "record_event().synchronize"]
+
+
+def test_labels_that_were_changed_meanwhile_are_not_taken_from_the_copy(stream):
+    labels = torch.arange(6).view(2, 3)
+    on_host = send_to_host(labels)
+    for other in (labels.T, labels[1:], labels.clone()):
+        assert on_host(other) is other
+    assert on_host(labels.add_(1)) is labels
+    assert [name for name, *_ in stream.mock_calls] == ["record_event"]
 
 
 def test_nothing_waits_while_a_graph_is_captured(stream):

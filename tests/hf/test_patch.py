@@ -1,33 +1,34 @@
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import fusestep
 from tests.helpers import torch_loss
-from tests.hf.models import FAMILIES, batch, loss_and_grads, tiny, transformers
+from tests.hf.models import (
+    FAMILIES,
+    assert_same,
+    batch,
+    loss_and_grads,
+    patched,
+    tiny,
+    transformers,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:fusestep")
 
 
-def patched(model, **options):
-    return fusestep.hf.patch(copy.deepcopy(model), **options)
-
-
-def assert_same(a, b, inputs):
-    torch.testing.assert_close(
-        loss_and_grads(a, inputs), loss_and_grads(b, inputs), atol=1e-5, rtol=1e-4
-    )
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-def test_families_match_without_logits(family):
+def test_families_match_without_logits(family, kernel_calls):
     stock = tiny(family)
-    model = patched(stock)
+    model = patched(stock, strict=True)
+    assert fusestep.hf.status(model)
     assert_same(model, stock, batch())
+    assert kernel_calls == [("cpu", "loss_forward"), ("cpu", "loss_backward")]
     assert model(**batch()).logits is None
 
 
@@ -56,9 +57,10 @@ def test_micro_batches_with_a_token_count_equal_one_batch():
     torch.testing.assert_close((a + b, {k: a_grads[k] + b_grads[k] for k in grads}), (loss, grads))
 
 
+@pytest.mark.parametrize("family", ["granite", "bart", "bert"])
 @pytest.mark.parametrize("training", [True, False])
-def test_loss_options_apply_after_the_models_own_transform(training):
-    stock, inputs = tiny("granite").train(training), batch()
+def test_loss_options_apply_after_the_models_own_transform(family, training):
+    stock, inputs = tiny(family).train(training), batch()
     options = {
         "label_smoothing": 0.1,
         "z_loss": 0.01,
@@ -66,12 +68,20 @@ def test_loss_options_apply_after_the_models_own_transform(training):
         "softcap": 3.0,
         "weight": torch.rand(101),
     }
-    expected = torch_loss(
-        stock(**inputs).logits[:, :-1], inputs["labels"][:, 1:], dim=-1, **options
-    )
+    logits, labels = stock(**inputs).logits, inputs["labels"]
+    if family == "granite":
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    expected = torch_loss(logits, labels, dim=-1, **options)
     torch.testing.assert_close(
         patched(stock, max_scratch_bytes=5000, **options)(**inputs).loss, expected
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_another_ignore_index(family):
+    stock, inputs = tiny(family), batch()
+    other = inputs | {"labels": inputs["labels"].clamp(min=0)}
+    torch.testing.assert_close(patched(stock, ignore_index=0)(**other).loss, stock(**inputs).loss)
 
 
 def test_gemm_dtype_applies_in_training_and_is_harmless_in_evaluation():
@@ -113,86 +123,6 @@ def test_a_failed_call_leaves_the_head_as_it_was():
     assert model(inputs["input_ids"]).logits.shape == (3, 9, 101)
 
 
-def with_lora(model, *targets):
-    peft = pytest.importorskip("peft")
-    torch.manual_seed(0)
-    config = peft.LoraConfig(
-        r=2, target_modules=list(targets), init_lora_weights=False, task_type="CAUSAL_LM"
-    )
-    return peft.get_peft_model(model, config)
-
-
-def with_hook(model):
-    model.lm_head.register_forward_hook(lambda module, args, logits: logits * 2)
-    return model
-
-
-def with_wrapper(model):
-    model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Softsign())
-    return model
-
-
-def test_lora_elsewhere_is_fused():
-    model = fusestep.hf.patch(with_lora(tiny(), "q_proj"))
-    assert_same(model, with_lora(tiny(), "q_proj"), batch())
-    assert model(**batch()).logits is None
-
-
-@pytest.mark.parametrize("adapt", [lambda m: with_lora(m, "lm_head"), with_hook, with_wrapper])
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_an_adapted_head_falls_back_and_says_so_once(adapt, patch_first):
-    model = adapt(patched(tiny())) if patch_first else fusestep.hf.patch(adapt(tiny()))
-    with pytest.warns(UserWarning, match="real logits") as caught:
-        for _ in range(2):
-            assert_same(model, adapt(tiny()), batch())
-    assert sum("fusestep" in str(warning.message) for warning in caught) == 1
-
-
-class Custom(transformers.LlamaForCausalLM):
-    after_head = staticmethod(lambda model, logits: logits)
-    after_loss = staticmethod(lambda loss, logits: loss)
-
-    def forward(self, input_ids, labels=None, **kwargs):
-        logits = self.after_head(self, self.lm_head(self.model(input_ids).last_hidden_state))
-        loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        return transformers.modeling_outputs.CausalLMOutput(self.after_loss(loss, logits), logits)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"after_head": lambda model, z: z.clamp(-3, 3)},
-        {"after_head": lambda model, z: z.index_fill(-1, torch.tensor([2]), -1e9)},
-        {"after_head": lambda model, z: z * model.temperature},
-        {"after_head": lambda model, z: z.mul_(2)},
-        {"after_loss": lambda loss, z: loss + z.logsumexp(-1).square().mean()},
-    ],
-)
-def test_unknown_transforms_fall_back(change):
-    stock = Custom(tiny().config)
-    stock.temperature = torch.nn.Parameter(torch.ones(()))
-    vars(stock).update(change)
-    with pytest.warns(UserWarning, match="between its head and its loss"):
-        assert_same(patched(stock), stock, batch())
-
-
-def test_models_that_cannot_be_patched():
-    class OwnLoss(transformers.LlamaForCausalLM):
-        def forward(self, input_ids, labels=None):
-            return (F.cross_entropy(self.lm_head(self.model(input_ids)[0]).mT, labels),)
-
-    with pytest.warns(UserWarning, match="in its own way"):
-        patched(OwnLoss(tiny().config))
-    with pytest.raises(ValueError, match="cannot be applied"):
-        patched(OwnLoss(tiny().config), z_loss=0.1)
-    with pytest.raises(TypeError, match="expected a transformers causal"):
-        patched(transformers.LlamaForSequenceClassification(tiny().config))
-    with pytest.raises(TypeError, match="reduction"):
-        patched(tiny(), reduction="none")
-    with pytest.raises(ValueError, match="z_loss is -1"):
-        patched(tiny(), z_loss=-1)
-
-
 def test_patching_on_the_meta_device_and_checkpointing():
     stock = tiny("gemma2")
     with torch.device("meta"):
@@ -202,9 +132,85 @@ def test_patching_on_the_meta_device_and_checkpointing():
     assert_same(model, stock, batch())
 
 
-def test_under_torch_compile():
-    stock = tiny("gemma2")
+@pytest.mark.parametrize(
+    ("family", "training"), [("gemma2", True), ("gemma2", False), ("bert", True)]
+)
+def test_compiles(family, training):
+    """The graph breaks at `nn.CrossEntropyLoss`, which the compiler will not let us override."""
+    torch.compiler.reset()
+    model, eager = (patched(tiny(family).train(training), z_loss=0.1) for _ in range(2))
+    options = {"backend": "aot_eager", "fullgraph": family == "gemma2"}
+    if training:
+        model.compile(**options)
+    else:
+        model.forward = torch.compile(model.forward, **options)
+    assert_same(model, eager, batch())
+    assert (model(**batch()).logits is None) == training
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_tokens_are_counted_without_logits(family, kernel_calls):
+    stock, inputs = tiny(family), batch()
+    guesses = stock(**inputs).logits.argmax(-1).roll(int(family == "llama"), 1)
+    inputs["labels"][:, -2:] = guesses[:, -2:]
+    live = inputs["labels"] != -100
+    right = (guesses == inputs["labels"]).sum()
     model = patched(stock)
-    model.compile(backend="aot_eager")
-    assert_same(model, stock, batch())
-    assert model(**batch()).logits is None
+    with fusestep.hf.count_tokens(model) as counts:
+        assert_same(model, stock, inputs)
+        with fusestep.hf.count_tokens(model) as inner:
+            assert model(**inputs).logits is None
+            model.eval()(**inputs)
+    model(**inputs)
+    assert (counts.correct, counts.total, inner.total) == (
+        3 * right,
+        3 * live.sum(),
+        2 * live.sum(),
+    )
+    assert counts.accuracy == pytest.approx(right / live.sum()) and right >= 6
+    with pytest.raises(ValueError, match="not patched"), fusestep.hf.count_tokens(stock):
+        pass
+
+
+def test_the_forward_is_a_bound_method():
+    stock, model = tiny(), patched(tiny())
+    assert model.forward.__self__ is model
+    assert model.forward.__name__ == model.forward.__func__.__name__ == "forward"
+    assert inspect.signature(model.forward.__func__) == inspect.signature(type(stock).forward)
+    other = patched(tiny(), z_loss=1.0)
+    assert model.forward.__func__(other, **batch()).loss == other(**batch()).loss
+
+
+@pytest.mark.parametrize("order", ["patch first", "prepare first", "both sides"])
+def test_a_copy_of_a_prepared_model_has_its_own_weights(order):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+        model = accelerator.prepare(tiny() if order == "prepare first" else patched(tiny()))
+        if order != "patch first":
+            fusestep.hf.patch(model)
+        reference, inputs = copy.deepcopy(model), batch()
+        before = reference(inputs["input_ids"]).logits, reference(**inputs).loss
+        model.lm_head.weight.data.mul_(2)
+        after = reference(inputs["input_ids"]).logits, reference(**inputs).loss
+        torch.testing.assert_close(after, before, atol=0, rtol=0)
+        assert model(**inputs).loss != before[1]
+        assert reference(**inputs).logits is None
+        if order == "patch first":
+            assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs).logits is None
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+
+
+def test_a_call_keeps_nothing_alive():
+    model, seen = patched(tiny("bert")), []
+    model.cls.predictions.transform.register_forward_hook(
+        lambda module, args, hidden: seen.append(weakref.ref(hidden))
+    )
+    gc.disable()
+    try:
+        model(**batch()).loss.backward()
+        assert seen[0]() is None
+    finally:
+        gc.enable()

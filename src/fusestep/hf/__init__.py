@@ -1,4 +1,4 @@
-"""Hugging Face causal LMs, Trainer and TRL on the fused kernels. See docs/huggingface.md."""
+"""Hugging Face models, Trainer and TRL on the fused kernels. See docs/huggingface.md."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,17 +6,27 @@ from .._extras import require_extra
 
 require_extra("hf", "fusestep.hf", "transformers")
 
-from .patching import patch, unpatch  # noqa: E402
+from .patching import count_tokens, patch, status, unpatch  # noqa: E402
 from .trl_patching import patch_trl, unpatch_trl  # noqa: E402
 
 if TYPE_CHECKING:
-    from .trainer import Trainer, use_adamw
+    from .trainer import Seq2SeqTrainer, Trainer, use_adamw
 
-__all__ = ["Trainer", "patch", "patch_trl", "unpatch", "unpatch_trl", "use_adamw"]
+__all__ = [
+    "Seq2SeqTrainer",
+    "Trainer",
+    "count_tokens",
+    "patch",
+    "patch_trl",
+    "status",
+    "unpatch",
+    "unpatch_trl",
+    "use_adamw",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("Trainer", "use_adamw"):  # slow to import, and they need accelerate
+    if name in ("Seq2SeqTrainer", "Trainer", "use_adamw"):  # slow to import, and need accelerate
         require_extra("hf", f"fusestep.hf.{name}", "accelerate")
         from . import trainer
 

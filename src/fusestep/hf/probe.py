@@ -1,119 +1,147 @@
-"""Finds out what a model does between its head and its loss, by running that part on known logits.
+"""Foresees what will become of a model's logits, by rehearsing a call on a hollow copy.
 
-Config names mislead: one family multiplies by its `logit_scale`, another divides, a third ignores
-it. The probe runs the model's own forward on a copy with stand-ins for all its modules, so it needs
-no weights, and works on a model that is sharded, quantised or on the meta device.
+The copy has stand-ins for its backbones and no values in its weights, so this is quick, and works
+on a model that is sharded or on the meta device. Only a real call is proof: see `deferred`.
 """
 
 import inspect
+import itertools
+import textwrap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from .call import Call, Wishes
+from .heads import Site, decoder_config, is_backbone, sites
+
+_TOKENS = 4
 
 
 class Transform(NamedTuple):
-    """softcap * tanh(logit_scale * x / softcap)"""
+    """Only for models that release 9b6b733 pickled."""
 
     logit_scale: float = 1.0
     softcap: float | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        z = x * self.logit_scale
-        return z if self.softcap is None else self.softcap * torch.tanh(z / self.softcap)
-
 
 class Findings(NamedTuple):
-    transform: Transform | None = None  # None: it is not one that the kernels know
-    uses_loss_function: bool = True  # or the model computes its loss in its own way
+    site: Site
+    obstacle: str | None = None  # why the model needs real logits
+    takes_our_loss: bool = True  # and so the options
+    uses_loss_function: bool = False
+    doubt: str | None = None  # why the rehearsal failed, which leaves all of the above open
 
 
-_TINY, _HUGE = 2.0**-20, 2.0**40
-
-
-class _BackboneOutput:
-    def __init__(self, hidden: Tensor) -> None:
-        self.last_hidden_state = hidden
-
-    def __getitem__(self, index: int) -> Tensor:
-        return (self.last_hidden_state,)[index]
-
+class _Outputs(BaseModelOutput):
     def __getattr__(self, name: str) -> None:
-        return None
+        if name.startswith("__"):
+            raise AttributeError(name)
 
 
 class _Backbone:
-    def __init__(self, hidden: Tensor) -> None:
-        self.hidden = hidden
-        self.decoder = self
+    def __init__(self, module: Any, hidden: Tensor) -> None:
+        self._module, self._hidden = module, hidden
 
-    def __call__(self, *args: Any, **kwargs: Any) -> _BackboneOutput:
-        return _BackboneOutput(self.hidden)
+    def _hollowed(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return _Backbone(value, self._hidden)
+        return _without_values(value) if isinstance(value, Tensor) else value
 
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        if inspect.ismethod(value) and not name.startswith("get_"):
+            raise NotImplementedError(f"{name} would run the backbone")
+        return (
+            (lambda: self._hollowed(value())) if inspect.ismethod(value) else self._hollowed(value)
+        )
 
-class _Head:
-    def __init__(self, logits: Tensor) -> None:
-        self.logits, self.calls = logits, 0
-        self.weight = logits.new_empty(0)  # some models cast the hidden state to its dtype
+    def __getitem__(self, index: Any) -> Any:
+        return self._hollowed(self._module[index])
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        self.calls += 1
-        return self.logits
-
-
-def _known_logits(classes: int) -> Tensor:
-    """Two tokens' worth, of both signs and every size. Each class sees different values."""
-    count = 2 * classes
-    sizes = torch.logspace(-3, 4, count, dtype=torch.float64, device="cpu")
-    sizes[1::2] *= -1
-    sizes[:2] = sizes.new_tensor([_TINY, _HUGE])
-    return sizes.view(1, 2, classes)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _Outputs(self._hidden) if is_backbone(self._module) else self._hidden
 
 
-def _fit(x: Tensor, y: Tensor) -> Transform | None:
-    if y.shape != x.shape:
-        return None
-    scale = float(f"{y[0, 0, 0].item() / _TINY:.12g}")
-    limit = abs(y.flatten()[1].item())
-    transform = Transform(scale, limit if 0 < limit < abs(scale) * _HUGE / 2 else None)
-    return transform if torch.allclose(transform(x), y.double(), rtol=1e-6, atol=0) else None
+def _without_values(tensor: Tensor) -> Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="meta")
 
 
-def probe(model: Any, head: nn.Module) -> Findings:
-    x = _known_logits(
-        getattr(head, "out_features", None) or model.config.get_text_config().vocab_size
-    )
-    stand_in = _Head(x.clone())
-    backbone = _Backbone(x.new_zeros(1, 2, getattr(head, "in_features", 1)))
-    labels, marker = torch.tensor([[0, 1]], device="cpu"), x.new_tensor(0.375)
-    seen: list[tuple[Tensor, Tensor]] = []
+def _hollow(module: Any, path: tuple[str, ...] | None, hidden: Tensor) -> Any:
+    """`path` leads to the head, and is None for a module that is not on the way."""
+    if path is None and (is_backbone(module) or isinstance(module, nn.Embedding)):
+        return _Backbone(module, hidden)
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    vars(copy).pop("forward", None)
+    nn.Module.__init__(copy)  # which forgets the hooks, submodules, parameters and buffers
+    copy.training = True
+    members = set(dir(module)) - set(dir(type(module))) - vars(module).keys()
+    for name in dict.fromkeys([*dict(module.named_children()), *members]):
+        value = getattr(module, name)
+        if isinstance(value, nn.Module):
+            on_path = path is not None and path[:1] in ((), (name,))
+            value = _hollow(value, path[1:] if path is not None and on_path else None, hidden)
+        elif isinstance(value, Tensor):
+            value = nn.Parameter(_without_values(value), requires_grad=False)
+        setattr(copy, name, value)
+    return copy
 
-    def record(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        seen.append((logits, labels))
-        return marker.clone()
 
-    # With no parameters or buffers of its own, a model that applies one after the head fails here.
-    shell = object.__new__(type(model))
-    vars(shell).update(vars(model))
-    nn.Module.__init__(shell)
-    children = (pair for pair in model.named_modules(remove_duplicate=False) if "." not in pair[0])
-    modules = {name: stand_in if m is head else backbone for name, m in children if name}
-    vars(shell).update(modules, training=model.training, _loss_function=record)
-    forward = type(model).forward
-    extras = {"output_router_logits": False}  # that loss is added to ours, and needs no logits
-    extras = {k: v for k, v in extras.items() if k in inspect.signature(forward).parameters}
-    try:
-        with torch.no_grad(), torch.device("cpu"):
-            loss = forward(shell, input_ids=labels.clone(), labels=labels.clone(), **extras)[0]
-    except Exception:
-        return Findings()
-    if not seen:
-        return Findings(uses_loss_function=False)
-    logits, passed_labels = seen[0]
-    plain = (
-        len(seen) == stand_in.calls == 1
-        and torch.equal(stand_in.logits, x)
-        and torch.equal(passed_labels, labels)
-        and bool(loss == marker)
-    )
-    return Findings(_fit(x, logits) if plain else None)
+class _Rehearsal(Call):
+    def _measured(self, loss: Any, target: Tensor, options: Any, device: Any = None) -> Tensor:
+        shape = target.shape if options.get("reduction") == "none" else ()
+        return torch.empty(shape, device="meta")
+
+
+def _rehearse(model: Any, site: Site, options: Any, width: int, defers: bool) -> Call:
+    hidden, labels = torch.empty(1, _TOKENS, width, device="meta"), torch.arange(_TOKENS)[None]
+    copy, forward = _hollow(model, site.path, hidden), type(model).forward
+    # A router's loss is added to ours, and needs no logits.
+    known = {"input_ids": labels.clone(), "labels": labels, "output_router_logits": False}
+    inputs = {
+        name: known.get(name, hidden)
+        for name, p in list(inspect.signature(forward).parameters.items())[1:]
+        if name in known or (p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD)
+    }
+    call = _Rehearsal(options, Wishes(), defers, uses_loss_function=False)
+    call.follows_values = defers
+    call.run(copy, site, labels, lambda: forward(copy, **inputs))
+    return call
+
+
+def _widths(model: Any, site: Site) -> list[int]:
+    """Only the backbone knows how wide its output is. These are the widths of what may follow."""
+    *_, head = modules = site.modules(model)
+    later = [head, *(module for module in modules[1:-1] if not is_backbone(module))]
+    widths = [getattr(inner, "in_features", None) for module in later for inner in module.modules()]
+    widths.append(getattr(decoder_config(model), "hidden_size", None))
+    return list(dict.fromkeys(filter(None, widths))) or [1]
+
+
+def _probe_site(model: Any, site: Site, options: dict[str, Any]) -> Findings:
+    errors: list[str] = []
+    for width, defers in itertools.product(_widths(model, site), (True, False)):
+        try:
+            with torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng([]):
+                call = _rehearse(model, site, options, width, defers)
+        except Exception as error:
+            errors.append(textwrap.shorten(f"{type(error).__name__}: {error}", 200))
+        else:
+            obstacle = call.reason if defers else f"the model fails without logits ({errors[-1]})"
+            return Findings(site, obstacle, call.took_loss, call.used_loss_function)
+    if isinstance(site.modules(model)[-1], nn.ModuleList):
+        return Findings(site, "it has a list of heads", takes_our_loss=False)
+    return Findings(site, doubt=errors[0])
+
+
+def probe(model: Any, options: dict[str, Any]) -> Findings:
+    """Of the first site that fuses; or else of the first that may lead to our loss."""
+    found = []
+    for site in sites(model):
+        found.append(_probe_site(model, site, options))
+        if found[-1].obstacle is None and found[-1].doubt is None:
+            return found[-1]
+    return next((findings for findings in found if findings.takes_our_loss), found[0])

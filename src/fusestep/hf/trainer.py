@@ -1,130 +1,170 @@
-"""A drop-in `transformers.Trainer`, and its optimizer for other trainers."""
+"""Drop-ins for `transformers.Trainer` and `Seq2SeqTrainer`."""
 
-import math
 import warnings
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_pt_utils import LabelSmoother
 
-from ..optim import AdamW
-from .patching import causal_lm, is_patched, loss_only, patch
+from .call import Smoothed, TokenCounts
+from .heads import overridden
+from .patching import language_model, patch, patch_of, wishing
+from .probe import probe
+from .trainer_optimizer import WithAdamW, use_adamw
 
-
-def _obstacle(trainer: Any) -> str | None:
-    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
-        return "it has an optimizer already"
-    if trainer.args.optim not in ("adamw_torch", "adamw_torch_fused"):
-        return f"its arguments ask for another, {trainer.args.optim}"
-    if trainer.is_deepspeed_enabled or (
-        trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
-    ):
-        return "DeepSpeed and the first FSDP hide the global norm from an optimizer"
-    return None
+__all__ = ["Seq2SeqTrainer", "Trainer", "use_adamw"]
 
 
-class _WithAdamW(transformers.Trainer):
-    """Builds `fusestep.AdamW`, and leaves the clipping to it."""
-
-    optimizer_cls_and_kwargs: Any
-    _own_optimizer: AdamW | None = None
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        if _obstacle(self):
-            return super().create_optimizer(*args, **kwargs)
-        options = {
-            "lr": self.args.learning_rate,
-            "betas": (self.args.adam_beta1, self.args.adam_beta2),
-            "eps": self.args.adam_epsilon,
-            "max_grad_norm": self._max_grad_norm(),
-        }
-        self.optimizer_cls_and_kwargs = (AdamW, options)  # the decay groups stay the base class's
-        try:
-            self._own_optimizer = super().create_optimizer(*args, **kwargs)
-        finally:
-            self.optimizer_cls_and_kwargs = None
-        return self._own_optimizer
-
-    def _max_grad_norm(self) -> float:
-        """`inf` clips nothing, but still gives a norm to log."""
-        return self.args.max_grad_norm if (self.args.max_grad_norm or 0) > 0 else math.inf
-
-    def _clipping_optimizer(self) -> AdamW | None:
-        unwrapped = getattr(self.optimizer, "optimizer", self.optimizer)
-        return self._own_optimizer if unwrapped is self._own_optimizer else None
-
-    def _clip_grad_norm(self, model: Any) -> Any:
-        return None if self._clipping_optimizer() else super()._clip_grad_norm(model)
-
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        optimizer = self._clipping_optimizer()
-        if optimizer is None:
-            return super()._get_grad_norm(model, grad_norm)
-        # The arguments outrank a checkpoint, as in the base class.
-        for group in optimizer.param_groups:
-            group["max_grad_norm"] = self._max_grad_norm()
-        return None  # not known until the step has run
-
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if optimizer := self._clipping_optimizer():
-            grad_norm = optimizer.grad_norm
-        return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
-
-
-def use_adamw(trainer: Any) -> Any:
-    """Make any transformers or TRL trainer step with `fusestep.AdamW`, which also clips.
-
-    The rate, betas, epsilon, decay groups and `max_grad_norm` are those of the trainer's arguments.
-    Call it before `train`. The trainer is changed in place, and returned.
-    """
-    if not isinstance(trainer, transformers.Trainer):
-        raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")
-    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
-        raise ValueError(f"the trainer cannot use fusestep.AdamW: {reason}")
-    if not isinstance(trainer, _WithAdamW):
-        # Last, so that the trainer's own overrides still run first. TRL goes by the class's name.
-        kind = type(trainer)
-        bases = (_WithAdamW,) if kind is transformers.Trainer else (kind, _WithAdamW)
-        trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
-    return trainer
-
-
-class Trainer(_WithAdamW):
-    """Patches a causal LM, and trains any model with `fusestep.AdamW`, which also clips.
+class Trainer(WithAdamW):
+    """Patches a model with a vocabulary head, and trains any with `fusestep.AdamW`, which clips.
 
     A model that is patched already keeps its options. An optimizer that is passed in, or any
     `optim` but torch's AdamW, is used as it is, with the usual clipping.
+
+    Args:
+        token_accuracy: Also log the share of labels that the model predicts. It needs no logits.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, token_accuracy: bool = False, **kwargs: Any) -> None:
+        self._counts = TokenCounts() if token_accuracy else None
+        self._plain_losses: list[Tensor] | None = None
+        self._is_built = False
         super().__init__(*args, **kwargs)
+        self._is_built = True
         self._patch(self.model)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
-        return self._patch(super().call_model_init(*args, **kwargs))
+        model = super().call_model_init(*args, **kwargs)
+        return self._patch(model) if self._is_built else model
+
+    def _why_unfused(self, lm: Any, is_patched: bool) -> str | None:
+        if self.compute_loss_func is not None:
+            return "compute_loss_func needs the logits"
+        if is_patched:
+            return None
+        if self.args.n_gpu > 1:
+            return "DataParallel cannot replicate a patched model (launch with torchrun instead)"
+        if type(self).compute_loss is not Trainer.compute_loss:
+            # Such an override has always had the logits of these models.
+            is_causal = lm.can_generate() and not lm.config.is_encoder_decoder
+            findings = probe(lm, {})
+            if not is_causal or not findings.uses_loss_function:
+                return "your compute_loss may read the logits (if it does not, call hf.patch)"
+        return None
 
     def _patch(self, model: Any) -> Any:
-        if causal_lm(model) is None or is_patched(model):
-            return model
-        if self.args.n_gpu > 1:
-            warnings.warn(
-                "fusestep: DataParallel cannot replicate a patched model, so the loss is not "
-                "fused. Launch with torchrun instead",
-                stacklevel=2,
+        lm, state = language_model(model), patch_of(model)
+        if lm is None:
+            reason: str | None = "the model has no vocabulary head"
+        elif (reason := self._why_unfused(lm, state is not None)) is None:
+            state = state or patch_of(patch(model))
+        if reason is not None:
+            message = f"fusestep: {reason}, so the loss cannot be fused"
+            if self._counts is not None or (state is not None and state.strict):
+                raise ValueError(f"{message}, which token_accuracy and strict need")
+            if state is not None and state.options:
+                message += f", and the options {sorted(state.options)} of hf.patch have no effect"
+            if lm is not None:
+                warnings.warn(message, stacklevel=2)
+        epsilon = self.args.label_smoothing_factor
+        if (
+            epsilon
+            and state is not None
+            and state.options.get("label_smoothing", epsilon) != epsilon
+        ):
+            raise ValueError(
+                f"label_smoothing_factor is {epsilon}, but the model was patched with "
+                f"label_smoothing={state.options['label_smoothing']}: expected only one of them"
             )
-            return model
-        return patch(model)
+        return model
+
+    def _counting(self) -> Any:
+        if (state := patch_of(self.model)) is None or self._counts is None:
+            return nullcontext()
+        others = (counts for counts in state.wishes.counts if counts is not self._counts)
+        return wishing(self.model, counts=(*others, self._counts))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._counting():
+            return super().training_step(*args, **kwargs)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        smooths = type(self.label_smoother) is LabelSmoother and self.compute_loss_func is None
+        if not smooths or "labels" not in inputs or patch_of(self.model) is None:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+        # The base class keeps the labels from the model, and gives them to its smoother afterwards.
+        shift = (
+            type(language_model(self.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        )
+
+        def smoother(outputs: Any, labels: Any, shift_labels: bool = False, **kwargs: Any) -> Any:
+            if shift_labels != shift:
+                raise RuntimeError(
+                    "fusestep cannot tell whether Trainer shifts this model's labels: use "
+                    "hf.patch(model, label_smoothing=...) in place of label_smoothing_factor"
+                )
+            return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+
+        loss = Smoothed(inputs["labels"], shift, self.label_smoother.epsilon, num_items_in_batch)
+        with wishing(self.model, smoothed=loss), overridden(self, "label_smoother", smoother):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _ignores_logits(self, prediction_loss_only: bool) -> bool:
+        return prediction_loss_only
 
     def prediction_step(
-        self,
-        model: torch.nn.Module,
-        inputs: Any,
-        prediction_loss_only: bool,
-        *args: Any,
-        **kwargs: Any,
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        with loss_only(self.model) if prediction_loss_only else nullcontext():
-            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        losses: list[Tensor] | None = None if self._plain_losses is None else []
+        loss_only = self._ignores_logits(prediction_loss_only)
+        rows = len(inputs["labels"]) if losses is not None and "labels" in inputs else 0
+        with wishing(self.model, loss_only=loss_only, plain_losses=losses), self._counting():
+            result = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        if losses and self._plain_losses is not None:  # averaged as the loss is
+            self._plain_losses.append(self.gather_function(losses[0].repeat(rows)))
+        return result
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        state, prefix = patch_of(self.model), metric_key_prefix
+        changes = {"weight", "label_smoothing", "z_loss", "logit_scale", "softcap"}
+        is_changed = state is not None and (changes & state.options.keys() or self.label_smoother)
+        training_counts = self._counts
+        self._counts = training_counts and TokenCounts()
+        self._plain_losses = [] if is_changed else None
+        try:
+            if len(args) > 4:
+                *args, prefix = args  # type: ignore[assignment]
+            output = super().evaluation_loop(*args, metric_key_prefix=prefix, **kwargs)
+            if self._plain_losses:
+                output.metrics[f"{prefix}_plain_loss"] = torch.cat(self._plain_losses).mean().item()
+            output.metrics.update(self._accuracy(f"{prefix}_"))
+            return output
+        finally:
+            self._counts, self._plain_losses = training_counts, None
+
+    def _accuracy(self, prefix: str) -> dict[str, float]:
+        """Over all processes, since it was last asked for."""
+        if (counts := self._counts) is None:
+            return {}
+        own = [torch.as_tensor(n, device=self.args.device) for n in (counts.correct, counts.total)]
+        correct, total = self.accelerator.reduce(torch.stack(own), "sum").tolist()
+        self._counts = TokenCounts()
+        return {f"{prefix}token_accuracy": correct / total} if total else {}
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        super().log({**logs, **self._accuracy("")} if "loss" in logs else logs, *args, **kwargs)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer`, with all that `Trainer` adds."""
+
+    def _ignores_logits(self, prediction_loss_only: bool) -> bool:
+        generates = self.args.predict_with_generate and self.label_smoother is None
+        return prediction_loss_only or generates

@@ -1,0 +1,88 @@
+"""`fusestep.AdamW`, with its clipping, under any transformers or TRL trainer."""
+
+import math
+from typing import Any
+
+import transformers
+
+from ..optim import AdamW
+
+
+def _obstacle(trainer: Any) -> str | None:
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        return "it has an optimizer already"
+    if trainer.args.optim not in ("adamw_torch", "adamw_torch_fused"):
+        return f"its arguments ask for another, {trainer.args.optim}"
+    if trainer.is_deepspeed_enabled or (
+        trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    ):
+        return "DeepSpeed and the first FSDP hide the global norm from an optimizer"
+    return None
+
+
+class WithAdamW(transformers.Trainer):
+    """Builds `fusestep.AdamW`, and leaves the clipping to it."""
+
+    optimizer_cls_and_kwargs: Any
+    _own_optimizer: AdamW | None = None
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if _obstacle(self):
+            return super().create_optimizer(*args, **kwargs)
+        options = {
+            "lr": self.args.learning_rate,
+            "betas": (self.args.adam_beta1, self.args.adam_beta2),
+            "eps": self.args.adam_epsilon,
+            "max_grad_norm": self._max_grad_norm(),
+        }
+        self.optimizer_cls_and_kwargs = (AdamW, options)  # the decay groups stay the base class's
+        try:
+            self._own_optimizer = super().create_optimizer(*args, **kwargs)
+        finally:
+            self.optimizer_cls_and_kwargs = None
+        return self._own_optimizer
+
+    def _max_grad_norm(self) -> float:
+        """`inf` clips nothing, but still gives a norm to log."""
+        return self.args.max_grad_norm if (self.args.max_grad_norm or 0) > 0 else math.inf
+
+    def _clipping_optimizer(self) -> AdamW | None:
+        unwrapped = getattr(self.optimizer, "optimizer", self.optimizer)
+        return self._own_optimizer if unwrapped is self._own_optimizer else None
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        return None if self._clipping_optimizer() else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        optimizer = self._clipping_optimizer()
+        if optimizer is None:
+            return super()._get_grad_norm(model, grad_norm)
+        # The arguments outrank a checkpoint, as in the base class.
+        for group in optimizer.param_groups:
+            group["max_grad_norm"] = self._max_grad_norm()
+        return None  # not known until the step has run
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if optimizer := self._clipping_optimizer():
+            grad_norm = optimizer.grad_norm
+        return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
+
+def use_adamw(trainer: Any) -> Any:
+    """Make any transformers or TRL trainer step with `fusestep.AdamW`, which also clips.
+
+    The rate, betas, epsilon, decay groups and `max_grad_norm` are those of the trainer's arguments.
+    Call it before `train`. The trainer is changed in place, and returned.
+    """
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")
+    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
+        raise ValueError(f"the trainer cannot use fusestep.AdamW: {reason}")
+    if not isinstance(trainer, WithAdamW):
+        # Last, so that the trainer's own overrides still run first. TRL goes by the class's name.
+        kind = type(trainer)
+        bases = (WithAdamW,) if kind is transformers.Trainer else (kind, WithAdamW)
+        trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
+    return trainer
