@@ -97,6 +97,15 @@ def test_a_kept_gradient_is_an_ordinary_tensor():
     assert torch.equal(x.grad.share_memory_(), twin)
 
 
+def test_autograd_adds_to_a_kept_gradient_in_place():
+    """Or a tied head would take one more copy of itself, just where a model's memory peaks."""
+    head, labels = torch.randn(4096, 256, requires_grad=True), torch.arange(64)
+    fusestep.linear_cross_entropy(head[labels], head, labels).backward()
+    assert fusestep.release_buffers() == 0
+    head.grad = None
+    assert fusestep.release_buffers() == 4 * MIB
+
+
 def test_threads_never_share_a_buffer():
     def work(number):
         for _ in range(50):

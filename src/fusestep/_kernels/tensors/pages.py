@@ -112,7 +112,8 @@ def _pooled(form: Tensor) -> Tensor:
     lease = memoryview(region.memory)[region.start : region.start + form.nbytes]
     weakref.finalize(lease, _give_back, region).atexit = False
     flat = torch.frombuffer(lease, dtype=form.dtype)
-    return flat.set_(flat.untyped_storage(), 0, form.shape, form.stride())
+    # Not a view, and no Python object for its storage: either would stop autograd adding in place.
+    return flat.as_strided_(form.shape, form.stride())
 
 
 def _is_pooled(size: int, model: Tensor) -> bool:

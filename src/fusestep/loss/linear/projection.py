@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._kernels.contract import working_dtype
 from ..._kernels.tensors.memory import readable
-from ..._kernels.tensors.pages import new_buffer
+from ..._kernels.tensors.pages import new_buffer, with_huge_pages
 from . import gemms
 
 DEFAULT_SCRATCH = {"cpu": 100 << 20}
@@ -85,12 +85,15 @@ class Projection:
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
             return new_buffer(self.weight, shape, dtype)
 
-        self._logits = self._grad = new(
-            self.logits_dtype, chunk_rows, self._row_stride(self.classes)
-        )
+        # Not from the pool: kept, it would lie idle through backward, where a model's peak is.
+        def scratch(dtype: torch.dtype, *shape: int) -> Tensor:
+            return with_huge_pages(self.weight.new_empty(shape, dtype=dtype))
+
+        stride = self._row_stride(self.classes)
+        self._logits = self._grad = scratch(self.logits_dtype, chunk_rows, stride)
         if any(wanted) and self.logits_dtype is not self.dtype:
-            self._grad = new(self.dtype, *self._logits.shape)
-        self._tile = new(self.dtype, min(self.classes, self.converted_classes), self.width)
+            self._grad = scratch(self.dtype, *self._logits.shape)
+        self._tile = scratch(self.dtype, min(self.classes, self.converted_classes), self.width)
         self._hidden_grad = self._weight_grad = self._bias_grad = None
         self._summing = False
         if wanted[0]:
