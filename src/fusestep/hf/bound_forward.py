@@ -24,10 +24,8 @@ class BoundForward:
         vars(forward)["__signature__"] = inspect.signature(original)
         forward.__doc__, forward.__qualname__ = original.__doc__, original.__qualname__
         self.__self__, self.__func__, self.__name__ = model, forward, "forward"
-        self.__doc__, self.__signature__ = (
-            forward.__doc__,
-            inspect.signature(MethodType(forward, model)),
-        )
+        self.__doc__ = forward.__doc__
+        self.__signature__ = inspect.signature(MethodType(forward, model))
         self.__code__, self.wrapper, self.depth = forward.__code__, wrapper, depth
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,11 +37,9 @@ class BoundForward:
 
 def wrap_forward(model: Any, wrapper: Wrapper) -> None:
     unwrap_forward(model, wrapper)
-    replaced = vars(model)[_REPLACED] = (
-        *vars(model).get(_REPLACED, ()),
-        vars(model).get("forward"),
-    )
-    model.forward = BoundForward(model, wrapper, len(replaced) - 1)
+    earlier = vars(model).get(_REPLACED, ())
+    vars(model)[_REPLACED] = (*earlier, vars(model).get("forward"))
+    model.forward = BoundForward(model, wrapper, len(earlier))
 
 
 def unwrap_forward(model: Any, wrapper: Wrapper) -> None:

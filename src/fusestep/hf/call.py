@@ -65,7 +65,7 @@ class Call(Recorder):
         super().__init__(follows_values=self.needs_our_loss and not uses_loss_function)
         self.options, self.wishes, self.defers = options, wishes, defers
         self.on_host: Callable[[Tensor], Tensor] = lambda target: target
-        self.called_head = self.took_loss = self.used_loss_function = False
+        self.took_loss = self.used_loss_function = False
         self.reason: str | None = None  # why there were real logits, although it defers
 
     def run(self, model: Any, site: Site, labels: Tensor, forward: Callable[[], Any]) -> Any:
@@ -82,15 +82,16 @@ class Call(Recorder):
                 outputs = forward()
             if self.wishes.smoothed is not None:
                 outputs = self._with_smoothed_loss(outputs, self.wishes.smoothed)
-            self.called_head = stand_in.called
-            self.reason = stand_in.failure or self._shortfall()
+            self.reason = self._shortfall(stand_in)
             fused = self.defers and self.reason is None
             return replaced(outputs, lambda logits: None if fused else logits.values())
         finally:
             self.pending = []  # a cycle would keep the hidden states until the next collection
 
-    def _shortfall(self) -> str | None:
-        if not self.called_head:
+    def _shortfall(self, stand_in: StandIn) -> str | None:
+        if stand_in.failure is not None:
+            return stand_in.failure
+        if not stand_in.called:
             return "the model does not call its head"
         if self.needed_by is not None:
             return (

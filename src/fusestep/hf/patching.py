@@ -8,7 +8,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -98,7 +98,7 @@ class _Patch:
             warnings.warn(message, stacklevel=2)
 
 
-def _unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
     """The transformers model inside a peft, DDP or compiled wrapper, if there is one."""
     while model is not None and not isinstance(model, PreTrainedModel):
         if hasattr(type(model), "get_base_model"):
@@ -110,13 +110,13 @@ def _unwrapped(model: Any) -> Any:
 
 def language_model(model: Any) -> Any:
     """Unwrapped; or None unless it takes labels, and has a vocabulary head."""
-    lm = _unwrapped(model)
+    lm = unwrapped(model)
     takes_labels = lm is not None and "labels" in inspect.signature(type(lm).forward).parameters
     return lm if takes_labels and heads.sites(lm) else None
 
 
 def patch_of(model: Any) -> _Patch | None:
-    lm = _unwrapped(model)
+    lm = unwrapped(model)
     return None if lm is None else vars(lm).get(_ATTRIBUTE)
 
 
@@ -170,7 +170,7 @@ def _forget(lm: Any) -> None:
 
 def unpatch(model: Any) -> Any:
     """Undo `patch`. A model that is not patched is left alone."""
-    if (lm := _unwrapped(model)) is not None:
+    if (lm := unwrapped(model)) is not None:
         _forget(lm)
         unwrap_forward(lm, _forward)
     return model
@@ -181,7 +181,7 @@ def status(model: Any) -> Status:
 
     It goes by the last training call; or, before the first, by a rehearsal without weights.
     """
-    lm, state = _unwrapped(model), patch_of(model)
+    lm, state = unwrapped(model), patch_of(model)
     if state is None:
         why = "is not patched" if language_model(model) else "takes no labels for a vocabulary head"
         return Status(False, f"the model {why}")
@@ -203,16 +203,23 @@ def wishing(model: Any, **wishes: Any) -> Iterator[None]:
         yield
 
 
+def counting(model: Any, counts: TokenCounts | None) -> AbstractContextManager[None]:
+    """Adds to these counts too, beside any that the model is already keeping."""
+    if counts is None or (state := patch_of(model)) is None:
+        return nullcontext()
+    return wishing(model, counts=(*state.wishes.counts, counts))
+
+
 @contextmanager
 def count_tokens(model: Any) -> Iterator[TokenCounts]:
     """Count the labels that a patched model predicts rightly, over the calls inside the block.
 
     It gives an object with `correct`, `total` and `accuracy`. No logits are built for it.
     """
-    if (state := patch_of(model)) is None:
+    if patch_of(model) is None:
         raise ValueError("the model is not patched: call fusestep.hf.patch(model) first")
     counts = TokenCounts()
-    with wishing(model, counts=(*state.wishes.counts, counts)):
+    with counting(model, counts):
         yield counts
 
 

@@ -51,11 +51,11 @@ class _Backbone:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._module, name)
-        if inspect.ismethod(value) and not name.startswith("get_"):
+        if not inspect.ismethod(value):
+            return self._hollowed(value)
+        if not name.startswith("get_"):
             raise NotImplementedError(f"{name} would run the backbone")
-        return (
-            (lambda: self._hollowed(value())) if inspect.ismethod(value) else self._hollowed(value)
-        )
+        return lambda: self._hollowed(value())
 
     def __getitem__(self, index: Any) -> Any:
         return self._hollowed(self._module[index])
@@ -82,8 +82,8 @@ def _hollow(module: Any, path: tuple[str, ...] | None, hidden: Tensor) -> Any:
     for name in dict.fromkeys([*dict(module.named_children()), *members]):
         value = getattr(module, name)
         if isinstance(value, nn.Module):
-            on_path = path is not None and path[:1] in ((), (name,))
-            value = _hollow(value, path[1:] if path is not None and on_path else None, hidden)
+            onward = path[1:] if path is not None and path[:1] in ((), (name,)) else None
+            value = _hollow(value, onward, hidden)
         elif isinstance(value, Tensor):
             value = nn.Parameter(_without_values(value), requires_grad=False)
         setattr(copy, name, value)

@@ -1,7 +1,6 @@
 """Drop-ins for `transformers.Trainer` and `Seq2SeqTrainer`."""
 
 import warnings
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from .call import Smoothed, TokenCounts
 from .heads import overridden
-from .patching import language_model, patch, patch_of, wishing
+from .patching import counting, language_model, patch, patch_of, unwrapped, wishing
 from .probe import probe
 from .trainer_optimizer import WithAdamW, use_adamw
 
@@ -51,8 +50,7 @@ class Trainer(WithAdamW):
         if type(self).compute_loss is not Trainer.compute_loss:
             # Such an override has always had the logits of these models.
             is_causal = lm.can_generate() and not lm.config.is_encoder_decoder
-            findings = probe(lm, {})
-            if not is_causal or not findings.uses_loss_function:
+            if not is_causal or not probe(lm, {}).uses_loss_function:
                 return "your compute_loss may read the logits (if it does not, call hf.patch)"
         return None
 
@@ -82,14 +80,8 @@ class Trainer(WithAdamW):
             )
         return model
 
-    def _counting(self) -> Any:
-        if (state := patch_of(self.model)) is None or self._counts is None:
-            return nullcontext()
-        others = (counts for counts in state.wishes.counts if counts is not self._counts)
-        return wishing(self.model, counts=(*others, self._counts))
-
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._counting():
+        with counting(self.model, self._counts):
             return super().training_step(*args, **kwargs)
 
     def compute_loss(
@@ -100,9 +92,7 @@ class Trainer(WithAdamW):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
         # The base class keeps the labels from the model, and gives them to its smoother afterwards.
-        shift = (
-            type(language_model(self.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        )
+        shift = type(unwrapped(self.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
         def smoother(outputs: Any, labels: Any, shift_labels: bool = False, **kwargs: Any) -> Any:
             if shift_labels != shift:
@@ -125,13 +115,23 @@ class Trainer(WithAdamW):
         losses: list[Tensor] | None = None if self._plain_losses is None else []
         loss_only = self._ignores_logits(prediction_loss_only)
         rows = len(inputs["labels"]) if losses is not None and "labels" in inputs else 0
-        with wishing(self.model, loss_only=loss_only, plain_losses=losses), self._counting():
+        with (
+            wishing(self.model, loss_only=loss_only, plain_losses=losses),
+            counting(self.model, self._counts),
+        ):
             result = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         if losses and self._plain_losses is not None:  # averaged as the loss is
             self._plain_losses.append(self.gather_function(losses[0].repeat(rows)))
         return result
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
         state, prefix = patch_of(self.model), metric_key_prefix
         changes = {"weight", "label_smoothing", "z_loss", "logit_scale", "softcap"}
         is_changed = state is not None and (changes & state.options.keys() or self.label_smoother)
@@ -139,9 +139,9 @@ class Trainer(WithAdamW):
         self._counts = training_counts and TokenCounts()
         self._plain_losses = [] if is_changed else None
         try:
-            if len(args) > 4:
-                *args, prefix = args  # type: ignore[assignment]
-            output = super().evaluation_loop(*args, metric_key_prefix=prefix, **kwargs)
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, prefix
+            )
             if self._plain_losses:
                 output.metrics[f"{prefix}_plain_loss"] = torch.cat(self._plain_losses).mean().item()
             output.metrics.update(self._accuracy(f"{prefix}_"))

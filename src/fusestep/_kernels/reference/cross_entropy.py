@@ -21,9 +21,12 @@ class _Target(NamedTuple):
     share: Tensor  # of the mean's divisor
 
 
+def _classes_last(inputs: LossInputs, spec: LossSpec) -> Tensor:
+    return inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
+
+
 def _transform(inputs: LossInputs, spec: LossSpec) -> Tensor:
-    x = inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
-    return transformed(x, spec)
+    return transformed(_classes_last(inputs, spec), spec)
 
 
 def check_labels(labels: Tensor, live: Tensor, classes: int, spec: LossSpec) -> None:
@@ -92,7 +95,7 @@ def differentiable_loss(inputs: LossInputs, spec: LossSpec, normalizer: Tensor |
 
 def differentiable_softmax(inputs: LossInputs, spec: LossSpec) -> Softmax:
     """With the classes last. Ignored rows are taken as zeros."""
-    x = inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
+    x = _classes_last(inputs, spec)
     # Cleared before any arithmetic, or an ignored row's NaN would come back as 0 * NaN.
     cleared = torch.where(live_rows_of(inputs, spec, x), x, 0)
     return softmax_of(transformed(cleared, spec), spec.floor)
@@ -158,7 +161,7 @@ def loss_backward(
         grad += p * extra.level.view(rows)
         if extra.tilt is not None:
             grad += times(p, softmax.depth) * extra.tilt.view(rows)
-    grad *= transform_slope(inputs.logits.movedim(spec.dim, -1).to(z.dtype), spec)
+    grad *= transform_slope(_classes_last(inputs, spec), spec)
     return stored_gradient(torch.where(target.live, grad, 0).movedim(-1, spec.dim), inputs, inplace)
 
 

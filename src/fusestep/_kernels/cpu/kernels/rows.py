@@ -240,10 +240,8 @@ class Rows:
         for index, (base, dtype, strides) in enumerate([] if variant.strided else streams):
             if self.across:
                 ahead = j * strides.classes + 2 * self.lanes
-            elif self.along and (
-                backward or index >= reread
-            ):  # read once, so further on in this row
-                ahead = j + LEAST_PREFETCH
+            elif self.along and (backward or index >= reread):
+                ahead = j + LEAST_PREFETCH  # it is read once, so further on in this row
             else:  # the next group, whose rows usually lie end to end
                 ahead = maximum(strides.inner * self.group_rows, LEAST_PREFETCH)
                 ahead += j * self.group_rows
