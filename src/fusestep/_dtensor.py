@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,6 +45,42 @@ def placed_like(model: Any, tensor: Any) -> Tensor:
     if tensor.placements == model.placements and tensor.device_mesh == model.device_mesh:
         return tensor
     return tensor.redistribute(model.device_mesh, model.placements)
+
+
+def from_local_like(model: Any, local: Tensor, shape: Sequence[int]) -> Tensor:
+    """The tensor of this `shape`, spread as `model` is, of which `local` is this rank's part."""
+    if not is_dtensor(model):
+        return local
+    form = torch.empty(shape, device="meta")
+    return type(model).from_local(
+        local.contiguous(),
+        model.device_mesh,
+        model.placements,
+        shape=form.shape,
+        stride=form.stride(),
+    )
+
+
+def with_whole_runs(tensor: Any, axis: int, run: int) -> Tensor:
+    """`tensor`, gathered where need be so that no shard splits a run.
+
+    A run is `run` consecutive elements of the axes from `axis` on.
+    """
+    if not is_dtensor(tensor):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    axes = [getattr(placement, "dim", -1) for placement in tensor.placements]
+    parts = math.prod(n for n, a in zip(tensor.device_mesh.shape, axes, strict=True) if a == axis)
+    are_runs = (
+        tensor.shape[axis] % parts == 0 and math.prod(tensor.shape[axis:]) % (parts * run) == 0
+    )
+    if max(axes) < axis or (max(axes) == axis and (are_runs or parts == 1)):
+        return tensor
+    placements = [
+        p if a < axis else Replicate() for p, a in zip(tensor.placements, axes, strict=True)
+    ]
+    return tensor.detach().redistribute(placements=placements)
 
 
 def first_element(tensor: Any) -> int:

@@ -94,6 +94,13 @@ def hooks_packed_for(node: Any) -> list[bool]:
     return [getattr(each, "unpack_hook", True) is not None for each in saved]
 
 
+def saved_factor(node: Any) -> Tensor | None:
+    """The second factor of an autograd node's product, if reading it runs no hook."""
+    if node.name() != "MulBackward0" or any(hooks_packed_for(node)):
+        return None
+    return getattr(node, "_saved_other", None)
+
+
 def module_hooks(module: torch.nn.Module) -> list[Any] | None:
     """The hooks that see a module's output or its gradient. None if they cannot be listed."""
     names = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -101,6 +101,7 @@ WITHIN_BUDGET = {
     "Adam, float32": lambda: step(F32, lr=torch.tensor(0.1)),
     "Adam, masters, clipped": lambda: step(BF16, max_grad_norm=1.0),
     "Adam, stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
+    "Adam, split masters": lambda: step(BF16, weight_update="split"),
 }
 WITHIN_TWICE = {
     "bfloat16, softcap": lambda: loss(LLAMA, BF16, softcap=30.0),
@@ -112,6 +113,7 @@ WITHIN_TWICE = {
     "float32, 17 classes": lambda: loss((4096, 17), F32, normalizer=3),
     "bfloat16, 21 classes on axis 1": lambda: loss((2, 21, 64, 64), BF16),
     "float32, 21 classes on axis 1": lambda: loss((2, 21, 64, 64), F32),
+    "Adam, 8-bit": lambda: step(BF16, weight_update="stochastic", state_dtype="8bit"),
 }
 WITHOUT_BUDGET = {
     "float64": lambda: loss((16, 32000), F64),
@@ -160,7 +162,7 @@ def instructions_an_element(launch, code, loop):
     """In the main loop; and with the work that is done once a program, for the loss."""
     threads = 32 * launch.compiled.metadata.num_warps
     if "TILE" not in launch.arguments:
-        return {"loop": loop * threads / launch.arguments["BLOCKS"].block}
+        return dict.fromkeys(("loop", "whole"), loop * threads / launch.arguments["BLOCKS"].block)
     tile, classes = launch.arguments["TILE"], launch.arguments["shape"].classes
     if tile.packed:
         return dict.fromkeys(("loop", "whole"), loop * threads / (tile.rows * classes))
@@ -178,9 +180,8 @@ def bytes_an_element(launch):
         return arguments["DTYPE"].itemsize
     if launch.name == "adam_kernel":  # all but the gradient are read and written
         dtypes = arguments["DTYPES"]
-        return (
-            2 * sum(dtype.itemsize for dtype in dtypes if dtype is not None) - dtypes.grad.itemsize
-        )
+        sizes = [dtype.itemsize for dtype in dtypes._replace(scales=None) if dtype is not None]
+        return 2 * sum(sizes) - dtypes.grad.itemsize
     operands = (*arguments["inputs"][:2], arguments.get("out"))
     size = sum(t.itemsize for t in operands if t is not None and t.is_floating_point())
     return size * PASSES.get(launch.name, 1)

@@ -112,7 +112,7 @@ def run_post_training(fence, dtype, shape, step):
 
 
 def run_adam(fence, dtype, **options):
-    params = [fence(torch.randn(size).to(dtype)) for size in (1, 15, 33, 32_769)]
+    params = [fence(torch.randn(size).to(dtype)) for size in (1, 15, 33, 32_769, (99, 43))]
     optimizer = fusestep.AdamW(params, max_grad_norm=1.0, amsgrad=True, **options)
     for param in params:
         param.grad = fence(torch.randn_like(param))
@@ -149,3 +149,6 @@ def main(dtype):
         run_adam_with_delta(fence, dtype)
         if dtype is torch.bfloat16:
             run_adam(fence, dtype, weight_update="stochastic", state_dtype=dtype)
+            run_adam(fence, dtype, weight_update="split", state_dtype="8bit")
+        if dtype is torch.float32:
+            run_adam(fence, dtype, state_dtype="8bit")

@@ -59,10 +59,18 @@ class Code:
             onward = [best[target] for target in self.following[line] if target in best]
             if onward:
                 best[line] = [self.text[line], *min(onward, key=_cost)]
-        return best[first]
+        return best.get(first)
 
     def _longest_loops(self):
-        return sorted(self.loops, key=lambda loop: loop[0] - loop[1]) or [(0, len(self.text))]
+        """Those with vector accesses first. Another may be for ragged rows."""
+
+        def rank(loop):
+            return 16 not in access_widths(self.text[loop[0] : loop[1]]), loop[0] - loop[1]
+
+        # A shuffle's slow case is out of line, and jumps back, but is no loop.
+        return sorted((loop for loop in self.loops if self.path(*loop)), key=rank) or [
+            (0, len(self.text))
+        ]
 
     def main_loop(self, passes=1):
         """One trip of the longest loop, or of several; if there is none, the whole kernel."""

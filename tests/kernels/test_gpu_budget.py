@@ -27,7 +27,8 @@ def faults(report):
         yield f"is over {2 * budget}"
     if 16 not in report["widths"]:
         yield "has no 16-byte access"
-    if "17 classes" not in case:  # which have no loop, and pass through shared memory
+    # Short rows, and the one-byte scales of 8-bit moments, pass through shared memory.
+    if "17 classes" not in case and "8-bit" not in case:
         if report["barriers"]:
             yield "has a barrier in its loop"
         # Beside float32 masters, a thread takes four 16-bit elements.

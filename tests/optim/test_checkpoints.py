@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 import pickle
 from pathlib import Path
 
@@ -19,8 +20,8 @@ MODES = {
 }
 
 
-def build(dtype=torch.float32, kind=fusestep.AdamW, **options):
-    params = [torch.linspace(-1, 1, n).to(dtype).requires_grad_() for n in (6, 35)]
+def build(dtype=torch.float32, kind=fusestep.AdamW, sizes=(6, 35), **options):
+    params = [torch.linspace(-1, 1, n).to(dtype).requires_grad_() for n in sizes]
     return kind([{"params": [p]} for p in params], lr=0.01, **options)
 
 
@@ -120,7 +121,7 @@ def test_a_loaded_checkpoint_is_not_shared_and_hooks_run():
         (lambda c: c["state"][1].update(master=torch.ones(3)), r"master of parameter 1.*\[35\]"),
         (lambda c: c["state"][1].pop("step"), "lacks 'step'"),
         (lambda c: c["state"].update({1: {"momentum_buffer": 1}}), "expected Adam's"),
-        (lambda c: c["param_groups"][1].update(fusestep_version=2), "format version 2"),
+        (lambda c: c["param_groups"][1].update(fusestep_version=3), "format version 3"),
         (lambda c: c["param_groups"][1].update(lr=-1), "lr is -1"),
         (lambda c: c["param_groups"][1]["params"].append(2), "has 2 parameters"),
         (lambda c: c["param_groups"].pop(), "has 1 parameter groups"),
@@ -150,3 +151,90 @@ def test_the_version_1_file_loads_whole(mode):
         assert expected.pop("fusestep_version") == 1
         assert expected.items() <= found.items()
     assert all(state["step"] == 4 for state in train(optimizer, [3]).state.values())
+
+
+LEAN = {
+    "master": {"weight_update": "master", "state_dtype": None},
+    "split": {"weight_update": "split", "state_dtype": None},
+    "split, 8-bit": {"weight_update": "split", "state_dtype": "8bit"},
+    "stochastic, 8-bit": {"weight_update": "stochastic", "state_dtype": "8bit"},
+}
+
+
+def lean(mode, steps=range(3), **options):
+    return train(build(torch.bfloat16, sizes=(6, 4100), **LEAN[mode], **options), steps)
+
+
+@pytest.mark.parametrize("mode", [*LEAN][1:])
+def test_lean_modes_resume_bit_for_bit(mode):
+    first = lean(mode, amsgrad=True)
+    resumed = transfer(first, lean("master", ())), pickle.loads(pickle.dumps(first))
+    train(first, range(3, 6))
+    for second in resumed:
+        assert_same(contents(train(second, range(3, 6))), contents(first))
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(LEAN, 2)))
+def test_a_run_resumes_in_another_mode(old, new):
+    first = lean(old)
+    now, at_the_step = (transfer(first, lean(new, ())) for _ in range(2))
+    now.convert_state(**LEAN[new])
+    assert now.state[params_of(now)[1]].keys() == lean(new).state_dict()["state"][1].keys()
+    found, expected = (o.full_precision_state(params_of(o)[1]) for o in (now, first))
+    if "stochastic" in new:
+        expected["master"] = params_of(first)[1].detach().float()
+    torch.testing.assert_close(found.pop("master"), expected.pop("master"), atol=0, rtol=2**-23)
+    rounds = "8-bit" in new and "8-bit" not in old
+    torch.testing.assert_close(found, expected, atol=1e-5 * rounds, rtol=rounds / 16)
+    for group in at_the_step.param_groups:
+        group.update(LEAN[new])
+    assert_same(contents(train(now, [3])), contents(train(at_the_step, [3])))
+
+
+def test_a_master_that_is_a_tie_survives_conversion():
+    optimizer = lean("master")
+    param = params_of(optimizer)[0]
+    ties = torch.tensor([1, 3, -1, -3, 5, 7]) / 256
+    optimizer.state[param]["master"] = master = ties + ties.sign()
+    param.data.copy_(master)
+    for mode in ("split", "master"):
+        optimizer.convert_state(weight_update=mode)
+        found = optimizer.full_precision_state(param)["master"]
+        torch.testing.assert_close(found, master, atol=0, rtol=2**-23)
+
+
+def test_full_precision_state_is_a_copy_of_what_the_next_step_would_see():
+    optimizer = lean("master", ())
+    param = params_of(optimizer)[1]
+    assert not optimizer.full_precision_state(param)["exp_avg"].any()
+    assert not optimizer.state
+    train(optimizer, [0])
+    param.data[0], before = 7.0, copy.deepcopy(optimizer.state[param])
+    state = optimizer.full_precision_state(param)
+    assert state["master"][0] == 7
+    assert_same(state["master"][1:], before["master"][1:])
+    for tensor in state.values():
+        tensor.zero_()
+    assert_same(optimizer.state[param], before)
+    with pytest.raises(ValueError, match="not one of"):
+        optimizer.full_precision_state(torch.ones(1))
+
+
+def test_a_refused_conversion_changes_nothing():
+    optimizer = train(build(torch.float16), [0])
+    with pytest.raises(ValueError, match="float16"):
+        optimizer.convert_state(weight_update="split")
+    with pytest.raises(TypeError, match="lr"):
+        optimizer.convert_state(lr=1)
+    assert optimizer.param_groups[0]["weight_update"] == "master"
+
+
+@pytest.mark.parametrize("mode", [*LEAN][1:])
+def test_the_version_2_file_keeps_its_meaning(mode):
+    """It holds each mode after three steps, and what it stood for. Never write it again."""
+    saved = torch.load(Path(__file__).parent / "data" / "version_2.pt", weights_only=True)[mode]
+    optimizer = lean("master", ())
+    optimizer.load_state_dict(saved["optimizer"])
+    for param, value in zip(params_of(optimizer), saved["params"], strict=True):
+        param.data.copy_(value)
+    assert_same(list(map(optimizer.full_precision_state, params_of(optimizer))), saved["meaning"])

@@ -173,14 +173,36 @@ class AdamSpec(NamedTuple):
     raw_eps: bool = False
     decay_after: bool = False
     step: int | None = None  # t for every tensor; None advances each one's own count
-    seed: int | None = None  # if given, bfloat16 weights and moments are rounded at random
+    seed: int | None = None  # if given, what is stored in bfloat16 or bytes is rounded at random
     follow_rounded: bool = False  # w restarts from its rounded copy wherever that has changed
     write_weight: bool = True  # and its rounded copy
     write_delta: bool = False  # over the gradient
 
 
+# Moments in bytes. A code is a small float with 3 bits of mantissa. Its exponent plus its block's
+# scale is a float32 exponent, and the scale is the least that holds the block's largest code.
+#
+#   first moment   a sign and 4 bits of exponent, of which 0 is for subnormals, as in IEEE formats
+#   second moment  5 bits of exponent, and no subnormals: what is too small becomes the block's
+#                  least value and not 0, after which that element's step would have no bound
+#
+# Codes are rounded at random, since a second moment moves by far less than a code at each step.
+BLOCK = 32
+FIRST_TOP, SECOND_TOP = 15, 31  # the highest exponents
+LEAST_FIRST_SCALE = 4  # the least code is then a normal float32: subnormal ones are slow
+QUIET_NAN = 0x7FC00000
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
 class AdamTensors(NamedTuple):
-    """Of one update. All but the step have one shape, are dense, and place their elements alike."""
+    """Of one update. All but the last two have one shape, are dense, and order elements alike.
+
+    With `low_bits`, the bfloat16 weight stands for the float32 whose bits are (its own << 16) +
+    low_bits, or for itself if that is a NaN. So it is that float32 rounded, with ties away from 0.
+
+    With `scales`, the moments are codes, as above, and all the tensors are contiguous. The
+    weight is rows of `width` elements, and each row is blocks, of which the last may be short.
+    """
 
     weight: Tensor
     grad: Tensor
@@ -188,6 +210,8 @@ class AdamTensors(NamedTuple):
     exp_avg_sq: Tensor
     max_exp_avg_sq: Tensor | None = None  # AMSGrad
     rounded: Tensor | None = None  # the weight, rounded to 16 bits
+    low_bits: Tensor | None = None  # int16
+    scales: Tensor | None = None  # uint8: (the axes that number the rows, blocks, moments)
     step: Tensor | None = None  # 0-D float32: the steps taken so far
 
 
@@ -198,6 +222,8 @@ class AdamDtypes(NamedTuple):
     exp_avg_sq: torch.dtype
     max_exp_avg_sq: torch.dtype | None = None
     rounded: torch.dtype | None = None
+    low_bits: torch.dtype | None = None
+    scales: torch.dtype | None = None
 
 
 class AdamEntry(NamedTuple):
@@ -210,7 +236,10 @@ class AdamEntry(NamedTuple):
     exp_avg_sq: int = 0
     max_exp_avg_sq: int = 0
     rounded: int = 0
+    low_bits: int = 0
+    scales: int = 0
     step: int = 0
+    width: int = 0  # without scales, there is one row
     # With the seed and t these key the rounding noise.
     stream: int = 0
     first_element: int = 0

@@ -1,6 +1,7 @@
 """Checks the tensors of Adam updates, and hands them to their back ends in batches."""
 
 import functools
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,16 @@ import torch
 from torch import Tensor
 
 from . import backend_for, reference
-from .contract import FLOAT_DTYPES, AdamBatch, AdamDtypes, AdamEntry, AdamSpec, AdamTensors
+from .contract import (
+    BLOCK,
+    FLOAT_DTYPES,
+    MOMENTS,
+    AdamBatch,
+    AdamDtypes,
+    AdamEntry,
+    AdamSpec,
+    AdamTensors,
+)
 from .reference.sums import widest_dtype
 from .tensors.lists import addresses, extents_intersect
 from .tensors.memory import (
@@ -29,6 +39,8 @@ from .tensors.memory import (
 _ENTRY = len(AdamEntry._fields)
 _GRAD, _STREAM = map(AdamEntry._fields.index, ("grad", "stream"))
 _MOST_WRITTEN = len(AdamTensors._fields) - 1
+_FLOATS = FLOAT_DTYPES, "float32, float64, bfloat16 or float16"
+_BYTES, _SHORTS = ((torch.uint8,), "uint8"), ((torch.int16,), "int16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,37 +105,61 @@ def describe(
     plain = {role: tensor for role, tensor in tensors.items() if not is_wrapper(tensor)}
     for role, tensor in plain.items():
         require_memory(names[role], tensor)
-    elementwise = {role: tensor for role, tensor in tensors.items() if role != "step"}
-    for role, tensor in elementwise.items():
-        _require_like(names[role], tensor, weight)
+    operands = {role: tensor for role, tensor in tensors.items() if role != "step"}
+    row_axes = tensors["scales"].ndim - 2 if "scales" in tensors else 0
+    for role, tensor in operands.items():
+        shape = weight.shape
+        if role == "scales":
+            shape = scales_shape(shape, row_axes, len(tensors.keys() & MOMENTS))
+        is_bytes = "scales" in tensors and (role == "scales" or role in MOMENTS)
+        allowed, in_words = _BYTES if is_bytes else _SHORTS if role == "low_bits" else _FLOATS
+        _require_form(names[role], tensor, allowed, in_words, shape, weight.device)
     roles = tuple(role for role in tensors if role != "grad")
     written = {role: plain[role] for role in roles if role in plain}
     for role, tensor in written.items():
         require_writable(names[role], tensor)
 
-    dtypes = AdamDtypes(**{role: tensor.dtype for role, tensor in elementwise.items()})
-    direct = is_dense(weight) and all(_laid_out_as(weight, t) for t in elementwise.values())
+    dtypes = AdamDtypes(**{role: tensor.dtype for role, tensor in operands.items()})
+    direct = is_dense(weight) and not _out_of_order(operands, weight)
     kind = _kind(weight.device, dtypes, roles, len(plain) < len(tensors), not direct)
     places = {role: tensor.data_ptr() for role, tensor in written.items()}
-    entry = AdamEntry(weight.numel(), **places, stream=stream, first_element=first_element)
+    width = math.prod(weight.shape[row_axes:])
+    entry = AdamEntry(
+        weight.numel(), **places, width=width, stream=stream, first_element=first_element
+    )
     extents = [*map(extent, written.values()), *[(0, 0)] * (_MOST_WRITTEN - len(written))]
     footprint = array("q", chain(entry, *extents)).tobytes()
     return Updates([kind], [footprint], [tensors["grad"]], [[tensors[role] for role in roles]])
 
 
-def _require_like(name: str, tensor: Tensor, like: Tensor) -> None:
-    if tensor.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}: expected float32, float64, bfloat16 or float16"
-        )
-    if tensor.shape != like.shape:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}: expected {list(like.shape)}")
-    if tensor.device != like.device:
-        raise ValueError(f"{name} is on {tensor.device}: expected {like.device}")
+def scales_shape(shape: Sequence[int], row_axes: int, moments: int) -> torch.Size:
+    return torch.Size((*shape[:row_axes], -(-math.prod(shape[row_axes:]) // BLOCK), moments))
 
 
-def _laid_out_as(model: Tensor, tensor: Tensor) -> bool:
-    return same_order(model, tensor) and not tensor.is_neg()
+def _require_form(
+    name: str,
+    tensor: Tensor,
+    dtypes: Sequence[torch.dtype],
+    dtypes_in_words: str,
+    shape: torch.Size,
+    device: torch.device,
+) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}: expected {dtypes_in_words}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}: expected {list(shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}: expected {device}")
+
+
+def _out_of_order(tensors: Mapping[str, Tensor], model: Tensor) -> dict[str, Tensor]:
+    """Those that a kernel cannot take as they lie. Blocks follow the axes, not the memory."""
+    in_order = Tensor.is_contiguous if "scales" in tensors else functools.partial(same_order, model)
+    return {
+        role: tensor
+        for role, tensor in tensors.items()
+        if role != "step" and (tensor.is_neg() or not in_order(tensor))
+    }
 
 
 def run_adam(
@@ -154,11 +190,12 @@ def _staged(updates: Updates, spec: AdamSpec) -> Iterator[AdamBatch]:
     noise_keys = updates.records()[:, _STREAM:_ENTRY].tolist()
     for originals, noise_key in zip(updates.by_role(), noise_keys, strict=True):
         model = originals["weight"]
-        model = model if is_dense(model) else model.contiguous()
+        model = model if is_dense(model) and "scales" not in originals else model.contiguous()
         copies = {
-            role: torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
-            for role, tensor in originals.items()
-            if role != "step" and not _laid_out_as(model, tensor)
+            role: tensor.new_empty(tensor.shape).copy_(tensor)
+            if model.is_contiguous()
+            else torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
+            for role, tensor in _out_of_order(originals, model).items()
         }
         yield _batch(describe(originals | copies, {role: role for role in originals}, *noise_key))
         for role, copy in copies.items():

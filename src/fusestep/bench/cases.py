@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import bfloat16
 
+from .optimizers import adamw
 from .post_training import distillation, linear_distillation, linear_scores, scores
 from .timing import Workload
-from .workloads import Setup, adamw, changing_loss, linear_loss, loss, onnxruntime_loss
+from .workloads import Setup, changing_loss, linear_loss, loss, onnxruntime_loss
 
 Cases = dict[str, Callable[[Setup], Workload]]
 _STOCHASTIC: dict[str, Any] = {
@@ -16,6 +17,8 @@ _STOCHASTIC: dict[str, Any] = {
     "weight_update": "stochastic",
     "state_dtype": bfloat16,
 }
+_SPLIT: dict[str, Any] = {"dtype": bfloat16, "weight_update": "split"}
+_8BIT: dict[str, Any] = {**_STOCHASTIC, "state_dtype": "8bit"}
 _MASTERS: dict[str, Any] = {"dtype": bfloat16, "max_grad_norm": 1.0}
 
 CPU_CASES: Cases = {
@@ -59,6 +62,8 @@ CPU_CASES: Cases = {
     ),
     "adamw 4x768": partial(adamw, tensors=4, size=768),
     "adamw 64M bfloat16 stochastic": partial(adamw, tensors=16, size=4_000_000, **_STOCHASTIC),
+    "adamw 64M bfloat16 split": partial(adamw, tensors=16, size=4_000_000, **_SPLIT),
+    "adamw 64M bfloat16 8bit": partial(adamw, tensors=16, size=4_000_000, **_8BIT),
     "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),
 }
 GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
@@ -82,6 +87,8 @@ GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
     ),
     "adamw 1000x768": partial(adamw, tensors=1000, size=768),
     "adamw 1B bfloat16 stochastic": partial(adamw, tensors=250, size=4_000_000, **_STOCHASTIC),
+    "adamw 1B bfloat16 8bit": partial(adamw, tensors=250, size=4_000_000, **_8BIT),
+    "adamw 1B bfloat16 split": partial(adamw, tensors=250, size=4_000_000, **_SPLIT),
     "adamw 1B bfloat16 masters clipped": partial(adamw, tensors=250, size=4_000_000, **_MASTERS),
 }
 

@@ -1,4 +1,4 @@
-"""Each kind of case: its inputs, its contenders and the least work that it could take."""
+"""The losses' cases: their inputs, their contenders and the least work that they could take."""
 
 import importlib.util
 import random
@@ -10,10 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ort
-from .._torch import copy_each
 from ..loss import cross_entropy, linear_cross_entropy
 from ..loss.linear.gemms import default_gemm_dtype
-from ..optim import AdamW
 from .outside import add_outside_peer
 from .timing import OURS, Contender, Workload
 
@@ -199,76 +197,3 @@ def linear_loss(
         )
     gemms = gemm_floor(x[y != -100].to(quick), head.to(quick))
     return Workload(contenders, gemms, tolerance=1e-4 if dtype is torch.float32 else 3e-2)
-
-
-def _stepping(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> Contender:
-    def run() -> list[Tensor]:
-        optimizer.step()
-        return [params[0], params[-1]]
-
-    return Contender(run)
-
-
-def _with_new_gradients(contender: Contender, params: list[Any], absent_share: float) -> None:
-    """As in training, where `zero_grad` frees them and backward makes others.
-
-    With experts, a different share of the parameters gets none at each step.
-    """
-    values, draw = [param.grad for param in params], random.Random(0)
-
-    def replace() -> None:
-        for param, value in zip(params, values, strict=True):
-            param.grad = value.clone()
-        for param in draw.sample(params, int(absent_share * len(params))):
-            param.grad = None
-
-    contender.before = replace
-
-
-def _masters_from_parts(params: list[Tensor], lr: float, max_grad_norm: float) -> Contender:
-    masters = [p.float() for p in params]
-    wide_grads = [torch.zeros_like(master) for master in masters]
-    for master, grad in zip(masters, wide_grads, strict=True):
-        master.grad = grad
-    optimizer = torch.optim.AdamW(masters, lr, fused=True)
-
-    def run() -> list[Tensor]:
-        copy_each(wide_grads, [p.grad for p in params])
-        torch.nn.utils.clip_grad_norm_(masters, max_grad_norm, foreach=True)
-        optimizer.step()
-        copy_each(params, masters)
-        return [params[0], params[-1]]
-
-    return Contender(run)
-
-
-def adamw(
-    setup: Setup,
-    tensors: int,
-    size: int,
-    dtype: torch.dtype = torch.float32,
-    new_grads: bool = False,
-    absent_share: float = 0.0,
-    **options: Any,
-) -> Workload:
-    """The weights start as small as a step, so that comparing them tests the step."""
-    tensors, lr = setup.scaled(tensors), 1e-3
-    ours = [torch.randn(size, dtype=dtype) * lr for _ in range(tensors)]
-    theirs = [p.clone() for p in ours]
-    for a, b in zip(ours, theirs, strict=True):
-        a.grad = torch.randn_like(a)
-        b.grad = a.grad.clone()
-    contenders = {OURS: _stepping(AdamW(ours, lr, **options), ours)}
-    if "max_grad_norm" in options:
-        contenders["torch, from parts"] = _masters_from_parts(theirs, lr, options["max_grad_norm"])
-        moved, held = 2 * (2 + 4 + 4 + 4) + 2 + 2, 16  # the norm reads the gradient as well
-    else:
-        contenders["torch fused"] = _stepping(torch.optim.AdamW(theirs, lr, fused=True), theirs)
-        moved, held = 7 * dtype.itemsize, 4 * dtype.itemsize
-    if new_grads:
-        for contender, params in zip(contenders.values(), (ours, theirs), strict=True):
-            _with_new_gradients(contender, params, absent_share)
-    updated = round(tensors * (1 - absent_share)) * size
-    workload = memory_bound(contenders, moved * updated, held * tensors * size)
-    workload.tolerance = 1e-5 if dtype is torch.float32 else 1e-2
-    return workload

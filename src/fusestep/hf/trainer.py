@@ -13,7 +13,7 @@ from .call import Smoothed, TokenCounts
 from .heads import overridden
 from .patching import counting, language_model, patch, patch_of, unwrapped, wishing
 from .probe import probe
-from .trainer_optimizer import WithAdamW, use_adamw
+from .trainer_optimizer import WithAdamW, checked_options, use_adamw
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "use_adamw"]
 
@@ -22,7 +22,8 @@ class Trainer(WithAdamW):
     """Patches a model with a vocabulary head, and trains any with `fusestep.AdamW`, which clips.
 
     A model that is patched already keeps its options. An optimizer that is passed in, or any
-    `optim` but torch's AdamW, is used as it is, with the usual clipping.
+    `optim` but torch's AdamW, is used as it is, with the usual clipping. `optim_args` takes
+    `weight_update`, `state_dtype`, `seed`, `amsgrad` and `step_in_backward`.
 
     Args:
         token_accuracy: Also log the share of labels that the model predicts. It needs no logits.
@@ -34,6 +35,7 @@ class Trainer(WithAdamW):
         self._is_built = False
         super().__init__(*args, **kwargs)
         self._is_built = True
+        checked_options(self)
         self._patch(self.model)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,11 +1,13 @@
 """`fusestep.AdamW`, with its clipping, under any transformers or TRL trainer."""
 
+import contextlib
 import math
 from typing import Any
 
 import transformers
 
 from ..optim import AdamW
+from .optim_args import asks_for_ours, parse_optim_args
 
 
 def _obstacle(trainer: Any) -> str | None:
@@ -20,20 +22,45 @@ def _obstacle(trainer: Any) -> str | None:
     return None
 
 
+def checked_options(trainer: Any) -> dict[str, Any] | None:
+    """Of `fusestep.AdamW`, with "step_in_backward". None if the trainer uses another optimizer."""
+    args = trainer.args
+    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
+        if asks_for_ours(args.optim_args):
+            raise ValueError(
+                f"optim_args is for fusestep.AdamW, which the trainer cannot use: {reason}"
+            )
+        return None
+    options, clips = parse_optim_args(args.optim_args), (args.max_grad_norm or 0) > 0
+    if not options.get("step_in_backward"):
+        # `inf` clips nothing, but still gives a norm to log.
+        return {**options, "max_grad_norm": args.max_grad_norm if clips else math.inf}
+    if clips:
+        raise ValueError(
+            "step_in_backward frees gradients before their norm is known, but max_grad_norm is "
+            f"{args.max_grad_norm}: pass max_grad_norm=0"
+        )
+    if args.fp16:
+        raise ValueError("step_in_backward cannot be used with fp16's loss scaler: use bf16")
+    return {**options, "max_grad_norm": None}
+
+
 class WithAdamW(transformers.Trainer):
     """Builds `fusestep.AdamW`, and leaves the clipping to it."""
 
     optimizer_cls_and_kwargs: Any
     _own_optimizer: AdamW | None = None
+    _stepped_in_backward = False
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        if _obstacle(self):
+        options = checked_options(self)
+        if options is None or self.optimizer is not None:
             return super().create_optimizer(*args, **kwargs)
-        options = {
+        options.pop("step_in_backward", None)
+        options |= {
             "lr": self.args.learning_rate,
             "betas": (self.args.adam_beta1, self.args.adam_beta2),
             "eps": self.args.adam_epsilon,
-            "max_grad_norm": self._max_grad_norm(),
         }
         self.optimizer_cls_and_kwargs = (AdamW, options)  # the decay groups stay the base class's
         try:
@@ -42,9 +69,22 @@ class WithAdamW(transformers.Trainer):
             self.optimizer_cls_and_kwargs = None
         return self._own_optimizer
 
-    def _max_grad_norm(self) -> float:
-        """`inf` clips nothing, but still gives a norm to log."""
-        return self.args.max_grad_norm if (self.args.max_grad_norm or 0) > 0 else math.inf
+    def _apply_options(self, optimizer: AdamW) -> bool:
+        """The arguments outrank a checkpoint. Gives whether to step in backward."""
+        options = checked_options(self) or {}
+        in_backward = options.pop("step_in_backward", False)
+        for group in optimizer.param_groups:
+            group.update(options)
+        return in_backward
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = self._clipping_optimizer()
+        if optimizer is None:
+            return super().training_step(*args, **kwargs)
+        in_backward = self._apply_options(optimizer) and self.accelerator.sync_gradients
+        self._stepped_in_backward = in_backward
+        with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+            return super().training_step(*args, **kwargs)
 
     def _clipping_optimizer(self) -> AdamW | None:
         unwrapped = getattr(self.optimizer, "optimizer", self.optimizer)
@@ -57,9 +97,8 @@ class WithAdamW(transformers.Trainer):
         optimizer = self._clipping_optimizer()
         if optimizer is None:
             return super()._get_grad_norm(model, grad_norm)
-        # The arguments outrank a checkpoint, as in the base class.
-        for group in optimizer.param_groups:
-            group["max_grad_norm"] = self._max_grad_norm()
+        if self._apply_options(optimizer) and not self._stepped_in_backward:
+            raise RuntimeError("step_in_backward needs your training_step to call its base class's")
         return None  # not known until the step has run
 
     def _maybe_log_save_evaluate(
@@ -73,13 +112,15 @@ class WithAdamW(transformers.Trainer):
 def use_adamw(trainer: Any) -> Any:
     """Make any transformers or TRL trainer step with `fusestep.AdamW`, which also clips.
 
-    The rate, betas, epsilon, decay groups and `max_grad_norm` are those of the trainer's arguments.
-    Call it before `train`. The trainer is changed in place, and returned.
+    The rate, betas, epsilon, decay groups and `max_grad_norm` are those of the trainer's arguments,
+    and `optim_args` gives the other options. Call it before `train`. The trainer is changed in
+    place, and returned.
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")
     if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
         raise ValueError(f"the trainer cannot use fusestep.AdamW: {reason}")
+    checked_options(trainer)
     if not isinstance(trainer, WithAdamW):
         # Last, so that the trainer's own overrides still run first. TRL goes by the class's name.
         kind = type(trainer)

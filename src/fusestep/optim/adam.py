@@ -1,5 +1,6 @@
 """`Adam` and `AdamW`."""
 
+import itertools
 import math
 from typing import Any
 
@@ -11,11 +12,12 @@ from .._kernels.contract import AdamSpec
 from .._kernels.updates import Updates, run_adam
 from .base import FusedOptimizer
 from .clipping import StepDecision
-from .formats import AdamFormat
+from .formats import STATE_DTYPES, WEIGHT_UPDATES, AdamFormat, full_precision_state
 from .options import Group, require_number
 
 # A schedule that runs past its end leaves a rate a little below 0, and torch steps with it.
 LOWEST_SCHEDULED = math.nextafter(-1, 0)
+_own_seeds = itertools.count(2**62)  # far from those that people type
 
 
 class Adam(FusedOptimizer):
@@ -31,10 +33,12 @@ class Adam(FusedOptimizer):
         max_grad_norm: Clip by one norm over all groups and shards, leaving `.grad` as it is. A norm
             that is not finite skips the step; `math.inf` does that without clipping.
         weight_update: For 16-bit parameters. "master" updates a float32 copy and rounds it into
-            the parameter. "stochastic" (bfloat16) keeps no copy, and rounds at random.
+            the parameter. "split" (bfloat16) takes the same steps, and stores only the copy's low
+            16 bits. "stochastic" (bfloat16) keeps no copy, and rounds at random.
         state_dtype: The moments' dtype. None is float32 (float64 for float64 parameters).
-            `torch.bfloat16` moments are rounded at random.
-        seed: Keys the random rounding. Give all replicas the same one.
+            `torch.bfloat16` and "8bit" moments are rounded at random.
+        seed: Keys the random rounding. Give all replicas the same one. None gives each optimizer
+            of a process its own, by the order in which they are built.
         fused: True lets a `GradScaler` leave the unscaling to the step, as float16 parameters do.
 
     Attributes:
@@ -62,8 +66,8 @@ class Adam(FusedOptimizer):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         weight_update: str = "master",
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int | None = 0,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
@@ -85,7 +89,7 @@ class Adam(FusedOptimizer):
             "max_grad_norm": max_grad_norm,
             "weight_update": weight_update,
             "state_dtype": state_dtype,
-            "seed": seed,
+            "seed": next(_own_seeds) if seed is None else seed,
         }
         super().__init__(params, defaults)
 
@@ -97,17 +101,20 @@ class Adam(FusedOptimizer):
             raise ValueError(f"betas is {group['betas']!r}: expected two numbers")
         for name, beta in zip(("betas[0]", "betas[1]"), group["betas"], strict=True):
             require_number(name, beta, 0, 1, "a number in [0, 1)")
-        if group["weight_update"] not in ("master", "stochastic"):
+        if group["weight_update"] not in WEIGHT_UPDATES:
             raise ValueError(
-                f"weight_update is {group['weight_update']!r}: expected 'master' or 'stochastic'"
+                f"weight_update is {group['weight_update']!r}: expected 'master', 'split' or "
+                "'stochastic'"
             )
-        if group["state_dtype"] not in (None, torch.float32, torch.bfloat16):
+        if group["state_dtype"] not in STATE_DTYPES:
             raise ValueError(
-                f"state_dtype is {group['state_dtype']!r}: expected None, torch.float32 or "
-                "torch.bfloat16 (float16 is too narrow for squared gradients)"
+                f"state_dtype is {group['state_dtype']!r}: expected None, torch.float32, "
+                "torch.bfloat16 or '8bit' (float16 is too narrow for squared gradients)"
             )
-        if not isinstance(group["seed"], int) or not 0 <= group["seed"] < 2**64:
-            raise ValueError(f"seed is {group['seed']!r}: expected an integer in [0, 2**64)")
+        if (seed := group["seed"]) is not None and not (
+            isinstance(seed, int) and 0 <= seed < 2**64
+        ):
+            raise ValueError(f"seed is {seed!r}: expected an integer in [0, 2**64), or None")
         if group["differentiable"]:
             raise ValueError(
                 "differentiable=True is not supported: the fused step has no derivative"
@@ -118,8 +125,10 @@ class Adam(FusedOptimizer):
 
     def _update(self, group: Group, updates: Updates, decision: StepDecision) -> None:
         decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
-        random = group["weight_update"] == "stochastic" or group["state_dtype"] is torch.bfloat16
-        signed_seed = (group["seed"] + 2**63) % 2**64 - 2**63
+        narrow = group["state_dtype"] in (torch.bfloat16, "8bit")
+        random = narrow or group["weight_update"] == "stochastic"
+        seed = self.defaults["seed"] if group["seed"] is None else group["seed"]
+        signed_seed = (seed + 2**63) % 2**64 - 2**63
         spec = AdamSpec(
             lr=group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"]),
             beta1=float(group["betas"][0]),
@@ -132,6 +141,56 @@ class Adam(FusedOptimizer):
             follow_rounded=True,
         )
         run_adam(updates, spec, decision.grad_factor, decision.skip)
+
+    @torch.no_grad()
+    def full_precision_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of a parameter's "master", "exp_avg", "exp_avg_sq" and "step", in any mode.
+
+        All but the step have the parameter's shape and placements, and are float32 or wider. With
+        AMSGrad there is "max_exp_avg_sq" too. If no master is kept, "master" is the parameter.
+
+        Example:
+            >>> weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+            >>> optimizer = Adam([weight], lr=1e-3, weight_update="split")
+            >>> weight.grad = torch.ones_like(weight)
+            >>> optimizer.step()
+            >>> weight.item(), optimizer.full_precision_state(weight)["master"]
+            (1.0, tensor([0.9990]))
+        """
+        for group, position, member in self._members():
+            if member is param:
+                found = self.state.get(param, {})
+                return full_precision_state(f"parameter {position}", param, found, group["amsgrad"])
+        raise ValueError("param is not one of this optimizer's parameters")
+
+    @torch.no_grad()
+    def convert_state(self, **options: Any) -> None:
+        """Give every group another `weight_update` or `state_dtype`, and convert the state now.
+
+        A split master is half in the parameter, so load the model's weights first.
+
+        Example:
+            >>> weight = torch.ones(64, 64, requires_grad=True)
+            >>> optimizer = Adam([weight])
+            >>> weight.grad = torch.ones_like(weight)
+            >>> optimizer.step()
+            >>> optimizer.convert_state(state_dtype="8bit")
+            >>> optimizer.state[weight]["exp_avg_codes"].dtype
+            torch.uint8
+        """
+        if unknown := options.keys() - {"weight_update", "state_dtype"}:
+            raise TypeError(f"got {sorted(unknown)}: expected weight_update or state_dtype")
+        for group in self.param_groups:
+            self._check_group(group | options)
+        for group, position, param in self._members():
+            if param.requires_grad or param in self.state:
+                self._format(group | options).check_parameter(f"parameter {position}", param)
+        for group in (self.defaults, *self.param_groups):
+            group.update(options)
+        for group, position, param in self._members():  # one by one, to need little memory
+            if found := self.state.get(param):
+                format = self._format(group)
+                self.state[param] = format.complete(f"parameter {position}", param, found)
 
 
 class AdamW(Adam):
@@ -149,8 +208,8 @@ class AdamW(Adam):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         weight_update: str = "master",
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int | None = 0,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,

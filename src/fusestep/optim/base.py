@@ -3,19 +3,21 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from itertools import compress, count
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._dtensor import any_dtensor, is_dtensor, local_part
+from .._dtensor import any_dtensor, is_dtensor, local_part, placed_like
 from .._kernels.updates import Updates
 from .._torch import GradScalerProtocol, enclosing_zero_optimizer, not_compiled
 from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
 from .clipping import StepDecision, decide, global_sum_of_squares
+from .in_backward import StepInBackward
 from .options import Group, shared_max_grad_norm
 from .slots import Format, Slot, State, checked_update, kernel_grad, known_updates
 
@@ -26,6 +28,7 @@ class _Work(NamedTuple):
     params: list[Tensor]  # those with a gradient
     updates: list[Updates]  # for each group
     new_states: dict[Tensor, State]
+    stand_ins: dict[Tensor, Tensor]  # see `Format.stand_in`
 
 
 class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
@@ -60,6 +63,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         super().__setstate__(state)
         self.__dict__.setdefault("_zero", None)
         self._slots = {}
+        for group in (self.defaults, *self.param_groups):
+            group[VERSION_KEY] = FORMAT_VERSION
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -99,24 +104,59 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             work = self._checked_work()
             self._last = decision = self._decide(work)
             if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
-                self._write(work, decision)
+                self._write(self.param_groups, work, decision)
         return loss
 
+    def step_in_backward(self) -> AbstractContextManager[Any]:
+        """A block whose `backward()` also does `step()` and `zero_grad()`, a parameter at a time.
+
+        Each is updated as soon as its gradient is complete, and that gradient is then freed. The
+        result is bit for bit that of `backward(); step()`. A block takes one backward.
+
+        `max_grad_norm`, a `GradScaler`, DDP, ZeRO and the first FSDP raise before anything moves.
+        After an exception in backward itself, each parameter has taken the whole step or none.
+
+        Example:
+            >>> import fusestep
+            >>> weight = torch.ones(2, requires_grad=True)
+            >>> optimizer = fusestep.Adam([weight], lr=0.5)
+            >>> with optimizer.step_in_backward():
+            ...     weight.sum().backward()
+            >>> weight.tolist(), weight.grad
+            ([0.5, 0.5], None)
+        """
+        return StepInBackward(self)
+
+    def _members(self) -> Iterator[tuple[Group, int, Tensor]]:
+        """Each parameter, after its group and its position."""
+        pairs = ((group, param) for group in self.param_groups for param in group["params"])
+        return ((group, position, param) for position, (group, param) in enumerate(pairs))
+
+    @not_compiled
+    def _step_one(self, group: Group, position: int, param: Tensor) -> None:
+        with torch.no_grad():
+            work = _Work([], [], {}, {})
+            work.updates.append(self._checked_updates(group, [position], [param], work))
+            self._require_separate(work.params, work.updates[0])
+            self._write([group], work, StepDecision())
+
     def _checked_work(self) -> _Work:
-        work, first = _Work([], [], {}), 0
+        work, first = _Work([], [], {}, {}), 0
         for group in self.param_groups:
             self._check_group(group)
-            work.updates.append(self._checked_updates(group, first, work))
-            first += len(group["params"])
+            positions = range(first, first + len(group["params"]))
+            work.updates.append(self._checked_updates(group, positions, group["params"], work))
+            first = positions.stop
         self._require_separate(work.params, Updates.join(work.updates))
         return work
 
-    def _checked_updates(self, group: Group, first: int, work: _Work) -> Updates:
-        """`first` is the position of the group's first parameter."""
-        members, format = group["params"], self._format(group)
-        grads = [param.grad for param in members]
+    def _checked_updates(
+        self, group: Group, positions: Sequence[int], members: list[Tensor], work: _Work
+    ) -> Updates:
+        format = self._format(group)
+        grads: list[Any] = [param.grad for param in members]
         present = [grad is not None for grad in grads]
-        positions = list(compress(count(first), present))
+        positions = list(compress(positions, present))
         params, grads = list(compress(members, present)), list(compress(grads, present))
         slots, states = list(map(self._slots.get, positions)), list(map(self.state.get, params))
         work.params.extend(params)
@@ -130,8 +170,12 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             update = known_updates(format, [slot], [param], [grad], [state])
             if update is None:
                 stream, name = names[id(param)]
-                work.new_states[param] = state = format.complete(name, param, state or {})
-                update, self._slots[position] = checked_update(name, format, param, state, stream)
+                updated = format.stand_in(param)
+                work.new_states[param] = state = format.complete(name, updated, state or {})
+                update, slot = checked_update(name, format, updated, grad, state, stream)
+                self._slots[position] = slot if updated is param else None
+                if updated is not param:
+                    work.stand_ins[param] = updated
             parts.append(update)
         return Updates.join(parts)
 
@@ -166,11 +210,11 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         max_grad_norm = shared_max_grad_norm(self.param_groups)
         squares, norm_dtype = None, torch.float32
         if max_grad_norm is not None:
-            params = work.params
+            params = [work.stand_ins.get(p, p) for p in work.params]
             grads = [grad for updates in work.updates for grad in updates.grads]
             if self._zero is not None:  # ZeRO runs under DDP, so this rank holds every gradient
                 params = [p for p in self._all_params() if p.grad is not None]
-                grads = [kernel_grad("a parameter", p) for p in params]
+                grads = [kernel_grad("a parameter", p, p.grad) for p in params]
             squares = global_sum_of_squares(params, grads) if params else torch.zeros(())
             if any(grad.dtype is torch.float64 for grad in grads):
                 norm_dtype = torch.float64
@@ -179,13 +223,15 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         overflow = local_part(overflow) if isinstance(overflow, Tensor) else None
         return decide(squares, norm_dtype, max_grad_norm, loss_scale, overflow)
 
-    def _write(self, work: _Work, decision: StepDecision) -> None:
+    def _write(self, groups: list[Group], work: _Work, decision: StepDecision) -> None:
         for param, state in work.new_states.items():
             stored = self.state.setdefault(param, {})
             stored.clear()
             stored.update(state)
-        for group, updates in zip(self.param_groups, work.updates, strict=True):
+        for group, updates in zip(groups, work.updates, strict=True):
             self._update(group, updates, decision)
+        for param, updated in work.stand_ins.items():
+            local_part(param).copy_(local_part(placed_like(param, updated)))
         if any_dtensor(*work.params):  # the kernels saw only their shards
             tensors = [t for param in work.params for t in (param, *self.state[param].values())]
             torch.autograd.graph.increment_version(list(filter(is_dtensor, tensors)))

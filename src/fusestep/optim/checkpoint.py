@@ -4,10 +4,11 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from .byte_moments import warn_if_blank
 from .options import Group, shared_max_grad_norm
 from .slots import Format, State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds to 1
 VERSION_KEY = "fusestep_version"
 
 
@@ -39,6 +40,7 @@ def read_checkpoint(
             if found := unclaimed.pop(key, None):
                 name = f"parameter {key} in the checkpoint"
                 state[param] = format_of(group).complete(name, param, found, copy=True)
+    warn_if_blank(checkpoint["state"].values())
     state.update(copy.deepcopy(unclaimed))  # as torch does: others keep their own entries here
     return state, groups
 

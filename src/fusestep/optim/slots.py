@@ -23,6 +23,9 @@ class Format(Hashable, Protocol):
 
     def check_parameter(self, name: str, param: Tensor) -> None: ...
 
+    def stand_in(self, param: Tensor) -> Tensor:
+        """`param`; or, if its shards cannot be updated apart, a gathered copy to update."""
+
     def complete(self, name: str, param: Tensor, found: State, *, copy: bool = False) -> State:
         """`found`, with the tensors that the format calls for, in the right dtypes and place.
 
@@ -71,7 +74,7 @@ def known_updates(
     try:
         written: list[Any] = [(param, *reader.entries(state)) for param, reader, state in columns]
         if any(reader.viewed for reader in distinct):
-            grads = [kernel_grad("", param) for param in params]
+            grads = [kernel_grad("", *pair) for pair in zip(params, grads, strict=True)]
             written = [tuple(map(_kernel_view, tensors)) for tensors in written]
         hold = (
             all(reader.format == format for reader in distinct)
@@ -84,11 +87,11 @@ def known_updates(
 
 
 def checked_update(
-    name: str, format: Format, param: Tensor, state: State, stream: int
+    name: str, format: Format, param: Tensor, grad: Tensor, state: State, stream: int
 ) -> tuple[Updates, Slot | None]:
     """For a complete state. There is no slot if a tensor has no address to know it by."""
     own_role, roles = format.roles(state)
-    tensors = {"grad": kernel_grad(name, param), own_role: _kernel_view(param)}
+    tensors = {"grad": kernel_grad(name, param, grad), own_role: _kernel_view(param)}
     names = {"grad": f"the gradient of {name}", own_role: name}
     for key, role in roles.items():
         tensors[role], names[role] = _kernel_view(state[key]), f"{key} of {name}"
@@ -100,15 +103,14 @@ def checked_update(
     return update, Slot(kind, footprint, reader, written_facts(written), gradient_facts(grads))
 
 
-def kernel_grad(name: str, param: Tensor) -> Tensor:
+def kernel_grad(name: str, param: Tensor, grad: Any) -> Tensor:
     """This rank's part of the gradient, in real memory."""
-    assert param.grad is not None
-    if param.grad.layout is not torch.strided or param.grad.is_nested:
+    if grad.layout is not torch.strided or grad.is_nested:
         raise RuntimeError(
             f"the gradient of {name} is sparse or nested: expected a dense one "
             "(see torch.optim.SparseAdam)"
         )
-    grad = local_part(placed_like(param, param.grad))
+    grad = local_part(placed_like(param, grad))
     if not is_wrapper(grad):
         grad = readable(f"the gradient of {name}", grad, strided=True)
     return _kernel_view(grad.resolve_conj())

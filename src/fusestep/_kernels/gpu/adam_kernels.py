@@ -8,12 +8,14 @@ from triton.language import constexpr, float64, tensor
 
 from ..contract import AdamEntry
 from .maths import divide, narrow, sqrt, widen
-from .tensor_lists import Elements, find_piece, fold_piece, load, store
+from .packing import decode, encode, join_weight, low_half
+from .tensor_lists import Elements, find_piece, fold_piece, load, store, visit_blocks
 
-WIDTH = constexpr(len(AdamEntry._fields))
-NUMEL, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, ROUNDED, STEP, STREAM, FIRST_ELEMENT = (
-    constexpr(column) for column in range(len(AdamEntry._fields))
+COLUMNS = constexpr(len(AdamEntry._fields))
+NUMEL, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, ROUNDED, LOW_BITS, SCALES, *_REST = map(
+    constexpr, range(len(AdamEntry._fields))
 )
+STEP, WIDTH, STREAM, FIRST_ELEMENT = _REST
 
 
 class Batch(NamedTuple):
@@ -42,6 +44,8 @@ class _Pointers(NamedTuple):
     v: tensor
     peak: tensor | None
     rounded: tensor | None
+    low: tensor | None
+    scales: tensor | None
 
 
 class _Constants(NamedTuple):
@@ -95,7 +99,7 @@ def prepare_kernel(
     if skip is not None:
         tensors = tl.where(tl.load(skip) == 0, tensors, 0)
     mask = index < tensors
-    entry = table + index * WIDTH
+    entry = table + index * COLUMNS
     one = tl.full((BLOCK,), 1.0, float64)
     t = one * step
     if RULE.counts_steps:
@@ -125,14 +129,17 @@ def prepare_kernel(
 
 @triton.jit
 def _update(
-    nothing: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
+    blocks: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
 ) -> tl.tuple:
+    """`blocks` is empty, unless the moments are in bytes."""
     at, c = context
     REAL: constexpr = c.rate.dtype
     w = widen(load(at.w, elements, VECTOR), REAL)
     g = widen(load(at.g, elements, VECTOR), REAL) * c.grad_factor
-    m = widen(load(at.m, elements, VECTOR), REAL)
-    v = widen(load(at.v, elements, VECTOR), REAL)
+    m = widen(_read_moment(at.m, 0, at, blocks, elements, VECTOR), REAL)
+    v = widen(_read_moment(at.v, 1, at, blocks, elements, VECTOR), REAL)
+    if at.low is not None:
+        w = join_weight(w, load(at.low, elements, VECTOR))
     if at.rounded is not None and RULE.follow_rounded:
         seen = widen(load(at.rounded, elements, VECTOR), REAL)
         w = tl.where(widen(narrow(w, at.rounded.dtype.element_ty), REAL) == seen, w, seen)
@@ -143,7 +150,7 @@ def _update(
     v = c.keep2 * v + c.gain2 * g * g
     peak = v
     if at.peak is not None:
-        peak = widen(load(at.peak, elements, VECTOR), REAL)
+        peak = widen(_read_moment(at.peak, 2, at, blocks, elements, VECTOR), REAL)
         peak = tl.where(v < peak, peak, v)
     decrement = divide(c.rate * m, sqrt(peak) + c.eps)
     decrement = tl.where(c.decay == 0, decrement, decrement + c.decay * w)
@@ -152,15 +159,60 @@ def _update(
     if RULE.stochastic:
         element = (c.first_element + elements.base).to(tl.uint32) + elements.index.to(tl.uint32)
         w_noise, m_noise, v_noise = _noise_bits(c.noise_key, element)
-    _write(at.m, elements, m, m_noise, VECTOR)
-    _write(at.v, elements, v, v_noise, VECTOR)
-    _write(at.peak, elements, peak, v_noise, VECTOR)
+    _write_moment(at.m, 0, at, blocks, elements, m, m_noise, VECTOR)
+    _write_moment(at.v, 1, at, blocks, elements, v, v_noise, VECTOR)
+    if at.peak is not None:
+        _write_moment(at.peak, 2, at, blocks, elements, peak, v_noise, VECTOR)
     if RULE.write_weight:
+        if at.low is not None:
+            store(at.low, elements, low_half(w - decrement), VECTOR)
+            w_noise = 0x8000  # rounds to nearest, with ties away from 0
         _write(at.w, elements, w - decrement, w_noise, VECTOR)
         _write(at.rounded, elements, w - decrement, None, VECTOR)
     if RULE.write_delta:
         _write(at.g, elements, -decrement, None, VECTOR)
-    return nothing
+    return ()
+
+
+@triton.jit
+def _scale_at(at: _Pointers, block: tensor, MOMENT: constexpr) -> tensor:
+    return at.scales + block * (2 if at.peak is None else 3) + MOMENT
+
+
+@triton.jit
+def _read_moment(
+    moment: tensor,
+    MOMENT: constexpr,
+    at: _Pointers,
+    blocks: tl.tuple,
+    elements: Elements,
+    VECTOR: constexpr,
+) -> tensor:
+    x = load(moment, elements, VECTOR)
+    if at.scales is not None:
+        scales = tl.load(_scale_at(at, blocks[0], MOMENT), blocks[1], 0)
+        x = decode(x, scales, MOMENT)
+    return x
+
+
+@triton.jit
+def _write_moment(
+    moment: tensor,
+    MOMENT: constexpr,
+    at: _Pointers,
+    blocks: tl.tuple,
+    elements: Elements,
+    x: tensor,
+    noise: tensor | None,
+    VECTOR: constexpr,
+) -> None:
+    if at.scales is None:
+        _write(moment, elements, x, noise, VECTOR)
+    else:
+        x = tl.where(elements.exist, x, 0.0)
+        codes, scales = encode(x, noise, MOMENT)
+        store(moment, elements, codes, VECTOR)
+        tl.store(_scale_at(at, blocks[0], MOMENT), scales, blocks[1])
 
 
 @triton.jit
@@ -190,8 +242,8 @@ def adam_kernel(
     BLOCKS: constexpr,
 ) -> None:
     REAL: constexpr = float64 if float64 == DTYPES.weight else tl.float32
-    number, piece = find_piece(batch.table + tensors * WIDTH, tensors)
-    entry, constants = batch.table + number * WIDTH, batch.constants + number * 4
+    number, piece = find_piece(batch.table + tensors * COLUMNS, tensors)
+    entry, constants = batch.table + number * COLUMNS, batch.constants + number * 4
     numel = tl.load(entry + NUMEL)
     if batch.skip is not None:
         numel = tl.where(tl.load(batch.skip) == 0, numel, 0)
@@ -204,6 +256,8 @@ def adam_kernel(
         if DTYPES.max_exp_avg_sq is None
         else _pointer(entry + MAX_EXP_AVG_SQ, DTYPES.max_exp_avg_sq),
         None if DTYPES.rounded is None else _pointer(entry + ROUNDED, DTYPES.rounded),
+        None if DTYPES.low_bits is None else _pointer(entry + LOW_BITS, DTYPES.low_bits),
+        None if DTYPES.scales is None else _pointer(entry + SCALES, DTYPES.scales),
     )
     factor = tl.full((), sign, REAL)
     if grad_factor is not None:
@@ -221,5 +275,12 @@ def adam_kernel(
         tl.load(constants + 3).to(tl.uint32),
         tl.load(entry + FIRST_ELEMENT),
     )
-    # The moments lead, since they and any master are allocated alike.
-    fold_piece(_update, (), (at, c), at.m, numel, piece, RULE, BLOCKS)
+    if DTYPES.scales is None:
+        # The moments lead, since they and any master are allocated alike.
+        fold_piece(_update, (), (at, c), at.m, numel, piece, RULE, BLOCKS)
+    else:
+        addresses = tl.load(entry + WEIGHT)
+        for column in tl.static_range(GRAD, SCALES):
+            addresses |= tl.load(entry + column)
+        aligned, width = addresses % 16 == 0, tl.load(entry + WIDTH)
+        visit_blocks(_update, (at, c), aligned, numel, width, piece, RULE, BLOCKS)

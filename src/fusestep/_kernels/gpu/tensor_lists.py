@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from .packing import BLOCK
 from .vectors import as_vectors, edge_index, load_across, peel, position
 
 
@@ -71,6 +72,56 @@ def fold_piece(
         exist = lane < (length - start) // VECTOR * VECTOR
         state = visit(state, context, Elements(head + first + start, lane, exist), RULE, VECTOR)
     return state
+
+
+@triton.jit
+def _blocks_before(element: tensor, width: tensor) -> tensor:
+    return element // width * tl.cdiv(width, BLOCK) + tl.cdiv(element % width, BLOCK)
+
+
+@triton.jit
+def _block_start(block: tensor, width: tensor) -> tensor:
+    per_row = tl.cdiv(width, BLOCK)
+    return block // per_row * width + block % per_row * BLOCK
+
+
+@triton.jit
+def visit_blocks(
+    visit: constexpr,
+    context: tl.tuple,
+    aligned: tensor,
+    numel: tensor,
+    width: tensor,
+    piece: tensor,
+    RULE: constexpr,
+    BLOCKS: constexpr,
+) -> None:
+    """`visit((blocks, which exist), context, elements, RULE, VECTOR)`, for moments in bytes.
+
+    A piece has the blocks that start in it, each a row of its tile. It moves whole vectors if
+    none is short, and they start at a boundary.
+    """
+    COUNT: constexpr = BLOCKS.block // BLOCK
+    first = _blocks_before(tl.minimum(piece * BLOCKS.piece, numel), width)
+    stop = _blocks_before(tl.minimum((piece + 1) * BLOCKS.piece, numel), width)
+    base, count = _block_start(first, width), (stop - first).to(tl.int32)
+    whole = _block_start(stop, width) - base == count * BLOCK
+    lane = tl.arange(0, BLOCK)[None, :]
+    if aligned & whole & (base % BLOCKS.vector == 0):
+        block = tl.arange(0, COUNT)[:, None]
+        for done in range(0, count, COUNT):
+            exist = block < count - done
+            run = Elements(base + done * BLOCK, block * BLOCK + lane, exist)
+            visit((first + done + block, exist), context, run, RULE, BLOCKS.vector)
+    else:
+        FEW: constexpr = COUNT // BLOCKS.vector  # an element a thread, which spares registers
+        for done in range(0, count, FEW):
+            few = done + tl.arange(0, FEW)[:, None]
+            number, exist = first + few, few < count
+            index = _block_start(number, width) + lane
+            inside = exist & (index < _block_start(number + 1, width))
+            ragged = Elements(base, (index - base).to(tl.int32), inside)
+            visit((number, exist), context, ragged, RULE, 1)
 
 
 @triton.jit

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..contract import AdamBatch, AdamEntry, AdamSpec, working_dtype
+from ..contract import MOMENTS, AdamBatch, AdamEntry, AdamSpec, AdamTensors, working_dtype
 from ..noise import noise_bits, noise_key
+from .packing import decode, encode, join_weight, split_weight
 from .sums import sum_all, widest_dtype
 
 
@@ -54,6 +55,22 @@ def _store(into: Tensor, x: Tensor, skip: Tensor | None, noise: Tensor | None = 
     into.copy_(x if skip is None else torch.where(skip, into, x.to(into.dtype)))
 
 
+def _load_moment(tensors: AdamTensors, name: str) -> Tensor:
+    stored, index = getattr(tensors, name), MOMENTS.index(name)
+    if tensors.scales is None:
+        return stored
+    return decode(stored, tensors.scales[..., index], name)
+
+
+def _store_moment(
+    tensors: AdamTensors, name: str, x: Tensor, skip: Tensor | None, noise: Tensor | None
+) -> None:
+    if tensors.scales is not None:
+        x, scales = encode(x, tensors.scales.ndim - 2, name, noise)
+        _store(tensors.scales[..., MOMENTS.index(name)], scales, skip)
+    _store(getattr(tensors, name), x, skip, noise)
+
+
 def _one_less_power(beta: float, t: Tensor) -> Tensor:
     """1 - beta^t, accurate in float32 too."""
     return -(t * (math.log(beta) if beta else -math.inf)).expm1()
@@ -74,6 +91,8 @@ def adam(
         second = _one_less_power(spec.beta2, t).sqrt() if spec.bias_correction else 1.0
 
         w = tensors.weight.to(dtype)
+        if tensors.low_bits is not None:
+            w = join_weight(tensors.weight, tensors.low_bits)
         if tensors.rounded is not None and spec.follow_rounded:
             w = torch.where(
                 w.to(tensors.rounded.dtype) == tensors.rounded, w, tensors.rounded.to(dtype)
@@ -81,13 +100,11 @@ def adam(
         g = grad.to(dtype) if grad_factor is None else grad.to(dtype) * grad_factor.to(dtype)
         g = -g if spec.maximize else g
         g = g + spec.l2 * w if spec.l2 else g
-        m = spec.beta1 * tensors.exp_avg.to(dtype) + (1 - spec.beta1) * g
-        v = spec.beta2 * tensors.exp_avg_sq.to(dtype) + (1 - spec.beta2) * g * g
-        peak = (
-            v
-            if tensors.max_exp_avg_sq is None
-            else torch.maximum(v, tensors.max_exp_avg_sq.to(dtype))
-        )
+        m = spec.beta1 * _load_moment(tensors, "exp_avg").to(dtype) + (1 - spec.beta1) * g
+        v = spec.beta2 * _load_moment(tensors, "exp_avg_sq").to(dtype) + (1 - spec.beta2) * g * g
+        peak = v
+        if tensors.max_exp_avg_sq is not None:
+            peak = torch.maximum(v, _load_moment(tensors, "max_exp_avg_sq").to(dtype))
         eps = spec.eps * (1.0 if spec.raw_eps else second)
         decrement = (lr * second / first * m / (peak.sqrt() + eps)).to(dtype)
         if spec.weight_decay:
@@ -96,13 +113,18 @@ def adam(
             )
 
         w_noise, m_noise, v_noise = _noise(tensors.weight, AdamEntry(*entry), spec.seed, t)
-        _store(tensors.exp_avg, m, skip, m_noise)
-        _store(tensors.exp_avg_sq, v, skip, v_noise)
+        _store_moment(tensors, "exp_avg", m, skip, m_noise)
+        _store_moment(tensors, "exp_avg_sq", v, skip, v_noise)
         if tensors.max_exp_avg_sq is not None:
-            _store(tensors.max_exp_avg_sq, peak, skip, v_noise)
+            _store_moment(tensors, "max_exp_avg_sq", peak, skip, v_noise)
         if spec.write_weight:
             w = w - decrement
-            _store(tensors.weight, w, skip, w_noise)
+            if tensors.low_bits is None:
+                _store(tensors.weight, w, skip, w_noise)
+            else:
+                high, low = split_weight(w)
+                _store(tensors.weight, high, skip)
+                _store(tensors.low_bits, low, skip)
             if tensors.rounded is not None:
                 _store(tensors.rounded, w, skip)
         if spec.write_delta:

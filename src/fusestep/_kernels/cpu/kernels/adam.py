@@ -1,19 +1,19 @@
 """Adam: each element of each tensor is read once and written once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from ...contract import AdamEntry
+from ...contract import BLOCK, MOMENTS, AdamEntry
 from ...noise import noise_bits, noise_key
 from ..jobs import PIECE, AdamJob, AdamVariant
-from ..simd.access import Span, element, lane_order, narrow, widen, working_type
+from ..simd.access import HALF_UP, PAIRABLE, Span, element, lane_order, narrow, widen, working_type
 from ..simd.binding import inlined
 from ..simd.vector import F64, I32, Vec, branch, call, fma, maximum, sqrt, where
 from .common import claim_block, first_piece, job_reader, read_entry, tensor_holding
-
-LANES = 16
+from .packing import decode, encode, join_weight
 
 
 class Constants(NamedTuple):
@@ -28,7 +28,9 @@ class Constants(NamedTuple):
 def build(variant: AdamVariant) -> Callable[[int], None]:
     dtypes = variant.dtypes
     real = working_type(dtypes.weight)
-    paired = set(dtypes) <= {torch.bfloat16, None}
+    lanes = 16 if dtypes.scales is None else BLOCK
+    paired = set(dtypes) <= {*PAIRABLE, None}
+    moments = [name for name in MOMENTS if getattr(dtypes, name)]
     read_job = job_reader(AdamJob)
 
     @inlined
@@ -48,18 +50,32 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         key = noise_key(*(x.to(I32) for x in (job.seed, job.seed >> 32, entry.stream, t)))
         return entry, Constants(rate.to(real), eps.to(real), decay.to(real), key)
 
-    @inlined
-    def update(job: AdamJob, entry: AdamEntry, constants: Constants, i: Vec, stop: Vec) -> None:
+    def update(
+        job: AdamJob, entry: AdamEntry, constants: Constants, vector: Vec, i: Vec, left: Vec | None
+    ) -> None:
         def span(name: str) -> Span:
             dtype = getattr(dtypes, name)
-            return Span(
-                dtype, getattr(entry, name) + i * dtype.itemsize, LANES, stop - i, paired=paired
-            )
+            address = getattr(entry, name) + i * dtype.itemsize
+            return Span(dtype, address, lanes, left, paired=paired)
+
+        def scale(name: str) -> Span:
+            return element(torch.uint8, entry.scales, vector * len(moments) + moments.index(name))
 
         def load(name: str) -> Vec:
-            return span(name).load().to(real)
+            x = span(name).load()
+            if dtypes.scales is not None and name in moments:
+                x = decode(x, scale(name).load(), name)
+            return x.to(real)
+
+        def store_moment(name: str, x: Vec, noise: Vec | None) -> None:
+            if dtypes.scales is not None:
+                x, new_scale = encode(span(name).pad(x, 0.0), noise, name)
+                scale(name).store(new_scale.shuffle([0]))
+            span(name).store(x, noise)
 
         w = load("weight")
+        if dtypes.low_bits is not None:
+            w = join_weight(w, span("low_bits").load())
         if variant.follow_rounded:
             rounded = load("rounded")
             w = where(widen(narrow(w, dtypes.rounded), dtypes.rounded) == rounded, w, rounded)
@@ -74,18 +90,29 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
 
         w_noise = m_noise = v_noise = None
         if variant.stochastic:
-            index = lane_order(LANES, paired) + (entry.first_element + i)
+            index = lane_order(lanes, paired) + (entry.first_element + i)
             w_noise, m_noise, v_noise = noise_bits(constants.noise_key, index)
-        span("exp_avg").store(m, m_noise)
-        span("exp_avg_sq").store(v, v_noise)
+        store_moment("exp_avg", m, m_noise)
+        store_moment("exp_avg_sq", v, v_noise)
         if dtypes.max_exp_avg_sq is not None:
-            span("max_exp_avg_sq").store(peak, v_noise)
+            store_moment("max_exp_avg_sq", peak, v_noise)
         if variant.write_weight:
-            span("weight").store(w - decrement, w_noise)
+            w -= decrement
+            span("weight").store(w, w_noise if dtypes.low_bits is None else HALF_UP)
+            if dtypes.low_bits is not None:
+                span("low_bits").store(w.view(I32))
             if dtypes.rounded is not None:
-                span("rounded").store(w - decrement)
+                span("rounded").store(w)
         if variant.write_delta:
             span("grad").store(-decrement)
+
+    @inlined
+    def update_whole_or_tail(
+        job: AdamJob, entry: AdamEntry, constants: Constants, vector: Vec, i: Vec, left: Vec
+    ) -> None:
+        # One branch, not one an access, lets LLVM overlap the moments' long chains.
+        run = partial(update, job, entry, constants, vector, i)
+        branch(left >= lanes, lambda: run(None), lambda: run(left))
 
     def kernel(memory: int) -> None:
         job, _ = read_job(memory)
@@ -101,8 +128,14 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
                     tensor += 1
                 entry, constants = prepare(job, tensor)
                 start = (piece - first_piece(partition, tensor)) * PIECE
-                stop = min(start + PIECE, entry.numel)
-                for i in range(start, stop, LANES):
-                    update(job, entry, constants, i, stop)
+                # A piece has the vectors that start in it. No vector crosses the end of a row.
+                stop, width = min(start + PIECE, entry.numel), entry.width
+                row, done = start // width, (start % width + lanes - 1) // lanes
+                vector, row_stop = row * ((width + lanes - 1) // lanes) + done, (row + 1) * width
+                i = min(row * width + done * lanes, row_stop)
+                while i < stop:
+                    row_stop += width if i == row_stop else 0
+                    update_whole_or_tail(job, entry, constants, vector, i, row_stop - i)
+                    vector, i = vector + 1, min(i + lanes, row_stop)
 
     return kernel

@@ -1,4 +1,4 @@
-"""Loads and stores. Addresses are integers; 16-bit floats widen to float32 as they are loaded."""
+"""Loads and stores. Addresses are integers. Narrow elements widen to 32 bits as they load."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_type_hints
@@ -34,12 +34,15 @@ from .vector import (
 
 # As noise, this rounds bfloat16 to nearest with ties away from 0, in half the instructions.
 HALF_UP = 0x8000
+PAIRABLE = {torch.bfloat16, torch.int16, torch.uint8}
 _STORED = {
     torch.float32: F32,
     torch.float64: F64,
     torch.bfloat16: I16,
     torch.float16: I16,
     torch.int64: I64,
+    torch.int16: I16,
+    torch.uint8: I8,
 }
 
 
@@ -50,6 +53,8 @@ def working_type(dtype: torch.dtype) -> ir.Type:
 def widen(stored: Vec, dtype: torch.dtype) -> Vec:
     if dtype is torch.bfloat16:
         return (stored.zero_extend(I32) << 16).view(F32)
+    if dtype in (torch.uint8, torch.int16):
+        return stored.to(I32) if dtype.is_signed else stored.zero_extend(I32)
     if dtype is not torch.float16:
         return stored
     if converts_float16():
@@ -68,13 +73,20 @@ def _round_to_high_half(x: Vec, noise: "Operand | None") -> Vec:
     return bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise)
 
 
-def _widen_pairs(stored: Vec) -> Vec:
+def _widen_pairs(stored: Vec, dtype: torch.dtype) -> Vec:
+    if dtype is torch.uint8:
+        pairs = stored.view(I16, stored.lanes // 2).zero_extend(I32)
+        return concatenate([pairs & 0xFF, pairs >> 8])
     pairs = stored.view(I32, stored.lanes // 2)
-    return (pairs << 16).shuffle(list(range(stored.lanes)), pairs & 0xFFFF0000).view(F32)
+    high = concatenate([pairs << 16, pairs & 0xFFFF0000])
+    return high.view(F32) if dtype is torch.bfloat16 else (high >> 16).to(I16).to(I32)
 
 
-def _narrow_pairs(x: Vec, noise: "Operand | None") -> Vec:
-    even, odd = halves(_round_to_high_half(x, noise))
+def _narrow_pairs(x: Vec, dtype: torch.dtype, noise: "Operand | None") -> Vec:
+    if dtype is torch.uint8:
+        even, odd = halves(x)
+        return (even | odd << 8).to(I16).view(I8, x.lanes)
+    even, odd = halves(_round_to_high_half(x, noise) if dtype is torch.bfloat16 else x << 16)
     return ((even >> 16) | (odd & 0xFFFF0000)).view(I16, x.lanes)
 
 
@@ -89,7 +101,7 @@ def lane_order(lanes: int, paired: bool, element: ir.Type = I32) -> Vec:
 
 def narrow(x: Vec, dtype: torch.dtype, noise: "Operand | None" = None) -> Vec:
     """Round to nearest even; or, for bfloat16 with 16 bits of `noise`, at random."""
-    if _STORED[dtype] != I16:
+    if dtype not in (torch.bfloat16, torch.float16):
         return x.to(_STORED[dtype])
     x = x.to(F32)
     bits = x.view(I32)
@@ -105,11 +117,11 @@ def narrow(x: Vec, dtype: torch.dtype, noise: "Operand | None" = None) -> Vec:
 
 
 def _from_stored(stored: Vec, dtype: torch.dtype, paired: bool) -> Vec:
-    return _widen_pairs(stored) if paired else widen(stored, dtype)
+    return _widen_pairs(stored, dtype) if paired else widen(stored, dtype)
 
 
 def _to_stored(x: Vec, dtype: torch.dtype, paired: bool, noise: "Operand | None" = None) -> Vec:
-    return _narrow_pairs(x, noise) if paired else narrow(x, dtype, noise)
+    return _narrow_pairs(x, dtype, noise) if paired else narrow(x, dtype, noise)
 
 
 def _pointer(address: Vec, to: ir.Type, lane: int = 0) -> ir.Value:
@@ -137,8 +149,8 @@ class Span(NamedTuple):
     lanes: int = 1
     present: Vec | None = None  # None: all of them
     stride: Vec | None = None  # in elements; None: adjacent
-    # For adjacent bfloat16: the even elements fill the first lanes and the odd ones the rest. That
-    # converts with no shuffles, but all the spans whose lanes meet must agree on it.
+    # For adjacent `PAIRABLE` elements: the even ones fill the first lanes, the odd ones the rest.
+    # That converts with few shuffles, but all the spans whose lanes meet must agree on it.
     paired: bool = False
     # Stores go round the cache, which saves reading the lines that they replace. The address must
     # be that of a cache line, and the kernel must end with `finish_streaming`.

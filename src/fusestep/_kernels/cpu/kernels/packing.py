@@ -1,0 +1,47 @@
+"""Split weights and moments in bytes, as `contract` states them. A vector is one block."""
+
+import functools
+
+from ...contract import FIRST_TOP, LEAST_FIRST_SCALE, QUIET_NAN, SECOND_TOP
+from ..simd.vector import F32, I32, Vec, call, fma, halves, maximum, minimum, where
+
+_larger, _smaller = (functools.partial(call, name) for name in ("umax", "umin"))
+
+
+def _largest(x: Vec) -> Vec:
+    """In every lane, which saves the trip through a scalar register."""
+    lanes = x.lanes
+    while x.lanes > 8:
+        x = _larger(*halves(x))
+    for distance in (4, 2, 1):
+        x = _larger(x, x.shuffle([lane ^ distance for lane in range(8)]))
+    return x.shuffle([lane % 8 for lane in range(lanes)])
+
+
+def join_weight(high: Vec, low: Vec) -> Vec:
+    joined = (high.view(I32) + low).view(F32)
+    return where(joined != joined, high, joined)
+
+
+def decode(code: Vec, scale: Vec, moment: str) -> Vec:
+    offset = scale << 23
+    if moment != "exp_avg":
+        return ((code << 20) + offset).view(F32)
+    normal = (((code & 0x7F) << 20) + offset).view(F32)
+    # The second is a subnormal's value, and is the smaller for just those.
+    size = minimum(normal, fma(normal, 2.0, offset.view(F32) * -2.0))
+    return (size.view(I32) | (code >> 7) << 31).view(F32)
+
+
+def encode(x: Vec, noise: Vec, moment: str) -> tuple[Vec, Vec]:
+    """The codes, and the scale in every lane."""
+    bits = x.to(F32).view(I32)
+    if moment != "exp_avg":
+        rounded = (_smaller(bits, QUIET_NAN) + (noise << 4)) >> 20
+        scale = _larger(_largest(rounded) >> 3, SECOND_TOP) - SECOND_TOP
+        return _larger(rounded, scale << 3) - (scale << 3), scale
+    size = _smaller(bits & 0x7FFFFFFF, QUIET_NAN)
+    scale = _larger((_largest(size) + 0xFFFFF) >> 23, LEAST_FIRST_SCALE + FIRST_TOP) - FIRST_TOP
+    offset = scale << 23
+    lifted = maximum(size.view(F32), fma(size.view(F32), 0.5, offset.view(F32)))
+    return (lifted.view(I32) - offset + (noise << 4)) >> 20 | (bits >> 31) << 7, scale

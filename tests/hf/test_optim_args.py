@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+import fusestep
+from tests.hf.models import transformers
+from tests.hf.test_trainer import results, trainer
+
+LEAN = "state_dtype=8bit,weight_update=stochastic"
+
+
+def model():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=101, n_embd=48, n_layer=1, n_head=2, n_positions=16)
+    return transformers.GPT2LMHeadModel(config).bfloat16()
+
+
+def run(folder, optim_args, kind=fusestep.hf.Trainer, resume=None, **changes):
+    changes = {"max_grad_norm": 0.0, "max_steps": 4, "eval_strategy": "no", **changes}
+    instance = trainer(kind, model(), folder, optim_args=optim_args, **changes)
+    fusestep.hf.use_adamw(instance).train(resume_from_checkpoint=resume and str(resume))
+    return instance
+
+
+def test_stepping_in_backward_and_resuming_change_no_bit(tmp_path, monkeypatch):
+    plain, early = run(tmp_path / "a", LEAN), []
+    optimizer = plain.optimizer.optimizer
+    assert "exp_avg_codes" in optimizer.state[plain.model.lm_head.weight]
+    assert optimizer.param_groups[1]["weight_update"] == "stochastic"
+    step_one = fusestep.AdamW._step_one
+    monkeypatch.setattr(fusestep.AdamW, "_step_one", lambda *a: early.append(step_one(*a)))
+    typed = " state_dtype = 8bit, weight_update='stochastic', step_in_backward=True,"
+    for resume in (None, tmp_path / "a" / "checkpoint-3"):
+        found = run(tmp_path / "b", typed, resume=resume)
+        torch.testing.assert_close(results(found)[1], results(plain)[1], atol=0, rtol=0)
+    assert len(early) == 5 * len(list(plain.model.parameters()))
+
+
+def test_the_arguments_outrank_a_checkpoints_mode(tmp_path):
+    run(tmp_path, None, transformers.Trainer)
+    resumed = run(tmp_path, "state_dtype=8bit", transformers.Trainer, tmp_path / "checkpoint-3")
+    state = resumed.optimizer.optimizer.state[resumed.model.lm_head.weight]
+    assert (state["step"], "exp_avg_codes" in state, "master" in state) == (4, True, True)
+
+
+@pytest.mark.parametrize(
+    ("optim_args", "changes", "message"),
+    [
+        ("state_type=8bit", {}, "key 'state_type': expected one of weight_update, state_dtype"),
+        ("state_dtype=4bit", {}, "state_dtype='4bit': expected none or"),
+        ("state_dtype", {}, "state_dtype=''"),
+        ("seed=-1", {}, "a whole number"),
+        ("seed=1,seed=2", {}, "twice"),
+        ("step_in_backward=true", {}, "max_grad_norm=0"),
+        (LEAN, {"optim": "sgd"}, "cannot use"),
+    ],
+)
+def test_what_cannot_apply_is_refused_at_once(tmp_path, optim_args, changes, message):
+    with pytest.raises(ValueError, match=message):
+        trainer(fusestep.hf.Trainer, model(), tmp_path, optim_args=optim_args, **changes)
