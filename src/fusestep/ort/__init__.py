@@ -1,5 +1,6 @@
 """ONNX Runtime's training operators, on NumPy arrays or torch tensors. See docs/onnxruntime.md."""
 
+from . import training
 from .adam import AdamOutputs, adam_optimizer
 from .cross_entropy import (
     softmax_cross_entropy,
@@ -17,4 +18,5 @@ __all__ = [
     "softmax_cross_entropy_grad",
     "sparse_softmax_cross_entropy",
     "sparse_softmax_cross_entropy_grad",
+    "training",
 ]

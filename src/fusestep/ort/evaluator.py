@@ -1,9 +1,8 @@
-"""Hosts the training operators on onnx's ReferenceEvaluator."""
+"""onnx's ReferenceEvaluator, with our operators."""
 
+import copy
 import functools
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,99 +11,26 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ..loss.arguments import check_reduction
-from .arrays import require_writable
-from .operators import OPERATORS, Operator
+from .nodes import HOSTED, UNWANTED, HostedOperator, Replaced, all_or_nothing
+from .operators import OPERATORS, REPLACEMENTS, with_pooled_inputs
 
-_UNWANTED = "fusestep.unwanted"
-
-
-class _Run:
-    """Which arrays are state, and what each held before this run wrote to it."""
-
-    def __init__(self, state: list[np.ndarray]) -> None:
-        self.state = set(map(id, state))
-        self.originals: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+OLDEST_REPLACED_OPSET = 7  # before it, broadcasting was by attributes
+_missing: ContextVar[set[str]] = ContextVar("missing")  # over a model's subgraphs and functions
 
 
-_current: ContextVar[_Run] = ContextVar("run")
+def checked_feed(label: str, feed: Any, declared: onnx.TypeProto) -> Any:
+    if not declared.tensor_type.elem_type:
+        return feed
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
+    is_plain = not hasattr(feed, "dtype")  # a Python number or list
+    array = np.asarray(feed, dtype if is_plain else None)
+    if array.dtype != dtype:
+        raise TypeError(f"{label} has dtype {array.dtype}: expected {dtype}")
+    return array
 
 
-@contextmanager
-def all_or_nothing(state: list[np.ndarray]) -> Iterator[None]:
-    """If a later node fails, what earlier ones wrote in place is put back."""
-    run = _Run(state)
-    token = _current.set(run)
-    try:
-        yield
-    except BaseException:
-        for array, original in reversed(run.originals.values()):
-            array[...] = original
-        raise
-    finally:
-        _current.reset(token)
-
-
-def _keyword(attribute: str) -> str:
-    return "lambda_" if attribute == "lambda" else attribute
-
-
-class _HostedOperator(OpRun):
-    operator: Operator
-    op_schema = None  # the defaults are the training build's, not the standard's
-
-    def __init__(self, node: onnx.NodeProto, run_params: dict[str, Any]) -> None:
-        super().__init__(node, run_params)
-        try:
-            attributes = {_keyword(attribute.name): None for attribute in node.attribute}
-            inspect.signature(self.operator.run).bind(self, *node.input, **attributes)
-            if isinstance(reduction := getattr(self, "reduction", None), str):
-                check_reduction(reduction, self.operator.reductions)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{self._label()}: {error}") from None
-
-    def _label(self) -> str:
-        return f"{self.op_type} node {self.onnx_node.name or self.output[0]!r}"
-
-    def wants(self, output: int) -> bool:
-        return output < len(self.output) and self.output[output] != _UNWANTED
-
-    def reuse(self, array: np.ndarray) -> np.ndarray:
-        is_state = id(array) in _current.get().state
-        return self.overwrite("state", array) if is_state else np.array(array)
-
-    def overwrite(self, name: str, array: np.ndarray) -> np.ndarray:
-        require_writable(name, array)
-        originals = _current.get().originals
-        if id(array) not in originals:
-            originals[id(array)] = (array, array.copy())
-        return array
-
-    def _run(self, *inputs: Any, **attributes: Any) -> tuple[Any, ...]:
-        keywords = {
-            _keyword(name): value.item() if isinstance(value, np.generic) else value
-            for name, value in attributes.items()
-        }
-        outputs = self.operator.run(self, *inputs, **keywords)
-        if len(outputs) < len(self.output):
-            raise ValueError(
-                f"{len(self.output)} outputs are named: expected {len(outputs)} at most"
-            )
-        return tuple(outputs[i] if self.wants(i) else np.empty(0) for i in range(len(self.output)))
-
-    def run(self, *inputs: Any, **options: Any) -> Any:
-        try:
-            return super().run(*inputs, **options)
-        except (TypeError, ValueError, IndexError) as error:
-            cause = error.__cause__ or error  # OpRun hides a TypeError behind a vaguer one
-            cause.add_note(f"in {self._label()}")
-            raise cause from None
-
-
-_HOSTED = [
-    type(name, (_HostedOperator,), {"op_domain": domain, "operator": operator})
-    for (domain, name), operator in OPERATORS.items()
-]
+def _copied(value: Any) -> Any:
+    return [_copied(item) for item in value] if isinstance(value, list) else np.array(value)
 
 
 def _run_without_views(run: Any, *inputs: Any, **options: Any) -> tuple[Any, ...]:
@@ -122,23 +48,88 @@ def _run_without_views(run: Any, *inputs: Any, **options: Any) -> tuple[Any, ...
     return tuple(map(own, run(*inputs, **options)))
 
 
-class Evaluator(ReferenceEvaluator):
-    """A subclass, so that subgraphs and local functions get the operators too."""
+class _Missing(OpRun):
+    op_schema = None
 
-    def __init__(self, proto: Any, *args: Any, **options: Any) -> None:
-        for node in getattr(proto, "graph", proto).node:
+    def _run(self, *inputs: Any, **attributes: Any) -> Any:
+        raise NotImplementedError(f"fusestep cannot run the operator {self.op_type}")
+
+
+class Evaluator(ReferenceEvaluator):
+    """A subclass, so that subgraphs and local functions get the operators too.
+
+    Args:
+        views_stay_valid: The graph updates nothing that it has taken a view of.
+    """
+
+    def __init__(
+        self, proto: Any, *args: Any, views_stay_valid: bool = False, **options: Any
+    ) -> None:
+        proto = copy.deepcopy(proto) if isinstance(proto, onnx.ModelProto) else proto
+        nodes = getattr(proto, "graph", proto).node
+        with_pooled_inputs(nodes)
+        for node in nodes:
             if (node.domain, node.op_type) in OPERATORS:
                 # The evaluator would store an output named "" as the value of every absent input.
-                node.output[:] = [name or _UNWANTED for name in node.output]
-        super().__init__(proto, *args, **{**options, "new_ops": _HOSTED})
-        for standard in self.rt_nodes_:
-            if not isinstance(standard, _HostedOperator):
-                standard.run = functools.partial(_run_without_views, standard.run)
+                node.output[:] = [name or UNWANTED for name in node.output]
+        is_outermost = _missing.get(None) is None
+        token = _missing.set(missing := _missing.get(set()))
+        try:
+            super().__init__(proto, *args, **{**options, "new_ops": HOSTED})
+        finally:
+            _missing.reset(token)
+        if missing and is_outermost:
+            raise NotImplementedError(
+                f"fusestep cannot run these operators: {', '.join(sorted(missing))}"
+            )
+        for node in self.rt_nodes_:
+            if not isinstance(node, HostedOperator):
+                self._wrap_standard(node, views_stay_valid)
 
     def _load_impl(self, node: onnx.NodeProto, *args: Any) -> Any:
         try:
             return super()._load_impl(node, *args)
-        except NotImplementedError as error:
-            raise NotImplementedError(
-                f"fusestep cannot run the operator {node.op_type} (domain {node.domain!r})"
-            ) from error
+        except NotImplementedError:
+            _missing.get().add(node.op_type + (node.domain and f" ({node.domain})"))
+            return _Missing
+
+    def _wrap_standard(self, node: Any, views_stay_valid: bool) -> None:
+        opset = self.opsets.get("", 0)
+        is_plain = not (node.domain or node.has_linked_attribute) and opset >= OLDEST_REPLACED_OPSET
+        if is_plain and node.op_type in REPLACEMENTS:
+            node.run = Replaced(node, REPLACEMENTS[node.op_type], opset)
+        if not views_stay_valid:
+            node.run = functools.partial(_run_without_views, node.run)
+
+    @functools.cached_property
+    def _last_reads(self) -> dict[str, int]:
+        """The number of the last node that has a use for each value. A subgraph may use any."""
+        if any(node.need_context() for node in self.rt_nodes_):
+            return {}
+        uses = ((*node.input, *node.output) for node in self.rt_nodes_)
+        return {name: number for number, names in enumerate(uses) for name in names if name}
+
+    def run_once(
+        self,
+        names: Sequence[str],
+        feeds: Mapping[str, Any],
+        state: list[np.ndarray],
+        undoes: bool = True,
+    ) -> list[Any]:
+        """Copies of the named values. Unlike `run`, it frees the others as soon as it can."""
+        values: dict[str, Any] = {"": None, **self.rt_inits_, **feeds}
+        # Overflow is an ordinary event under a loss scale, and ONNX Runtime does not warn of it.
+        with all_or_nothing(state, undoes), np.errstate(over="ignore", invalid="ignore"):
+            for number, node in enumerate(self.rt_nodes_):
+                if unknown := [name for name in node.input if name not in values]:
+                    raise ValueError(
+                        f"a {node.op_type} node reads {unknown}, which nothing has made"
+                    )
+                context = {"context": values} if node.need_context() else {}
+                outputs = node.run(*(values[name] for name in node.input), **context)
+                values.update(zip(node.output, outputs, strict=False))
+                values[""] = None
+                for name in (*node.input, *node.output):
+                    if self._last_reads.get(name) == number and name not in names:
+                        values.pop(name, None)
+            return [_copied(values[name]) for name in names]

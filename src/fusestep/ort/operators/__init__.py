@@ -1,6 +1,8 @@
-"""The training operators as graph nodes: inputs by position, attributes by keyword."""
+"""Operators as graph nodes: inputs by position, attributes by keyword."""
 
-from . import gradients, losses, optimizers  # noqa: F401  # each registers its own
-from .registry import OPERATORS, Operator
+# Each module registers its own.
+from . import arithmetic, gradients, indexing, layers, losses, optimizers, windows  # noqa: F401
+from .registry import OPERATORS, REPLACEMENTS, Operator, Replacement
+from .windows import with_pooled_inputs
 
-__all__ = ["OPERATORS", "Operator"]
+__all__ = ["OPERATORS", "REPLACEMENTS", "Operator", "Replacement", "with_pooled_inputs"]

@@ -15,7 +15,10 @@ from .registry import Node, Outputs, cast_to, is_set, operator, require_shape
 def _accumulate(total: ndarray, value: ndarray, keep: bool = True) -> None:
     require_shape("value", value, total)
     wide = np.float64 if total.dtype == np.float64 else np.float32
-    total[...] = total.astype(wide) + value.astype(wide) if keep else value
+    if keep:
+        np.add(total, value, out=total, dtype=wide, casting="unsafe")
+    else:
+        total[...] = value
 
 
 @operator("InPlaceAccumulator")
@@ -86,10 +89,3 @@ def _mixed_precision_scale(
     factor = as_scalar("scale", scale).float()
     scaled = [cast_to(as_numpy(as_tensor("x", x).float() * factor), to) for x in arrays]
     return (np.concatenate([x.ravel() for x in scaled]),) if fuse_outputs else tuple(scaled)
-
-
-@operator("ReluGrad")
-def _relu_grad(node: Node, dY: ndarray, X: ndarray) -> Outputs:
-    """Not a loss or an optimizer, but in the graphs that ONNX Runtime builds for a plain MLP."""
-    require_shape("dY", dY, X)
-    return (np.where(X > 0, dY, np.zeros_like(dY)),)

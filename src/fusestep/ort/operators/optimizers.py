@@ -1,4 +1,4 @@
-"""The three Adam operators."""
+"""The optimizers."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from .. import adam
 from ..arrays import as_scalar
-from .registry import Node, Outputs, is_set, operator
+from .registry import Node, Outputs, is_set, operator, require_shape
 
 
 @operator("AdamOptimizer")
@@ -113,6 +113,22 @@ def _adamw(
             node.overwrite(name, array)
     _update_lists(lists, spec._replace(bias_correction=corrected), wanted)
     return np.array([wanted]), weights, momentums_1, momentums_2
+
+
+@operator("SGDOptimizerV2")
+def _sgd(
+    node: Node,
+    lr: ndarray,
+    weights: list[ndarray],
+    gradients: list[ndarray],
+    update_signal: Any = None,
+) -> Outputs:
+    rate, wanted = as_scalar("lr", lr).item(), is_set("update_signal", update_signal, True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        require_shape("gradients", gradient, node.overwrite("weights", weight))
+    for weight, gradient in zip(weights, gradients, strict=True) if wanted else ():
+        weight -= rate * gradient
+    return np.array([wanted]), weights
 
 
 @operator("Adam", "ai.onnx.preview.training")

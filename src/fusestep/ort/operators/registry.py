@@ -1,5 +1,6 @@
 """The table of operators, and what they share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,9 @@ Outputs = tuple[Any, ...]
 
 class Node(Protocol):
     """What an operator may ask of the session."""
+
+    opset: int  # of the standard operators
+    generator: torch.Generator | None
 
     def wants(self, output: int) -> bool: ...
 
@@ -43,6 +47,51 @@ def operator(
     return register
 
 
+def _on_arrays(run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def converted(node: Node, *arrays: Any, **attributes: Any) -> Any:
+        tensors = (None if array is None else as_tensor("an input", array) for array in arrays)
+        found = run(node, *tensors, **attributes)
+        if found is NotImplemented:
+            return found
+        found = [found] if isinstance(found, torch.Tensor) else found
+        return tuple(None if tensor is None else as_numpy(tensor) for tensor in found)
+
+    return converted
+
+
+def on_torch(name: str, domain: str = MICROSOFT) -> Callable[[Any], Any]:
+    """As `operator`, for a function from tensors to a tensor, or several."""
+
+    def register(run: Callable[..., Any]) -> Callable[..., Any]:
+        operator(name, domain)(_on_arrays(run))
+        return run
+
+    return register
+
+
+class Replacement(NamedTuple):
+    """A standard operator on torch, which is far quicker than onnx's own version.
+
+    That one remains for dtypes but float32 and float64, and where `run` gives NotImplemented.
+    """
+
+    run: Callable[..., Any]
+    like: int  # the input whose dtype decides
+    most_axes: int
+
+
+REPLACEMENTS: dict[str, Replacement] = {}
+
+
+def replaces(name: str, like: int = 0, most_axes: int = 64) -> Callable[[Any], Any]:
+    def register(run: Callable[..., Any]) -> Callable[..., Any]:
+        REPLACEMENTS[name] = Replacement(_on_arrays(run), like, most_axes)
+        return run
+
+    return register
+
+
 def is_set(name: str, signal: ndarray | None, default: bool) -> bool:
     return default if signal is None else bool(as_scalar(name, signal))
 
@@ -55,6 +104,6 @@ def cast_to(array: ndarray, onnx_type: int | None) -> ndarray:
     return as_numpy(as_tensor("the output", array).to(_ONNX_FLOATS[onnx_type]))
 
 
-def require_shape(name: str, array: ndarray, like: ndarray) -> None:
+def require_shape(name: str, array: Any, like: Any) -> None:
     if array.shape != like.shape:
         raise ValueError(f"{name} has shape {list(array.shape)}: expected {list(like.shape)}")

@@ -1,0 +1,157 @@
+"""Convolution and pooling, and their gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .registry import Node, on_torch, replaces
+
+aten = torch.ops.aten
+
+
+class _Window(NamedTuple):
+    """An entry for each spatial axis."""
+
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    before: list[int]
+    after: list[int]
+    overhang: list[int]  # the further padding that `ceil_mode` amounts to
+
+    @property
+    def is_even(self) -> bool:
+        return self.before == self.after and not any(self.overhang)
+
+    def padded(self, x: Tensor, value: float = 0, beyond: float | None = None) -> Tensor:
+        x = F.pad(x, _last_axis_first(self.before, self.after), value=value)
+        overhang = _last_axis_first([0] * len(self.kernel), self.overhang)
+        return F.pad(x, overhang, value=value if beyond is None else beyond) if any(overhang) else x
+
+
+def _last_axis_first(before: list[int], after: list[int]) -> list[int]:
+    return [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
+
+
+def _window(
+    sizes: Sequence[int],
+    kernel_shape: Sequence[int],
+    strides: list[int] | None = None,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+) -> _Window:
+    rank = len(sizes)
+    window = _Window([*kernel_shape], strides or [1] * rank, dilations or [1] * rank, [], [], [])
+    for axis, (size, stride) in enumerate(zip(sizes, window.strides, strict=True)):
+        reach = (kernel_shape[axis] - 1) * window.dilations[axis] + 1
+        before, after = pads[axis::rank] if pads and auto_pad == "NOTSET" else (0, 0)
+        if auto_pad.startswith("SAME"):
+            total = max(0, (size - 1) // stride * stride + reach - size)
+            before = (total + (auto_pad == "SAME_LOWER")) // 2
+            after = total - before
+        last_start = size + before + after - reach
+        overhang = -last_start % stride * ceil_mode
+        window.before.append(before)
+        window.after.append(after)
+        window.overhang.append(overhang if last_start + overhang < size + before else 0)
+    return window
+
+
+def _convolution(x: Tensor, w: Tensor, group: int, attributes: Any) -> tuple[Tensor, _Window, Any]:
+    """The input, its window, and the arguments that torch's forward and backward share."""
+    window = _window(x.shape[2:], **{"kernel_shape": w.shape[2:], **attributes})
+    none = [0] * (x.ndim - 2)
+    x, padding = (x, window.before) if window.is_even else (window.padded(x), none)
+    return x, window, (window.strides, padding, window.dilations, False, none, group)
+
+
+@replaces("Conv", most_axes=5)
+def _conv(node: Node, x: Tensor, w: Tensor, b: Any = None, *, group: int = 1, **rest: Any) -> Any:
+    x, _, arguments = _convolution(x, w, group, rest)
+    return torch.convolution(x, w, b, *arguments)
+
+
+@on_torch("ConvGrad")
+def _conv_grad(node: Node, dY: Tensor, X: Tensor, W: Tensor, *, group: int = 1, **rest: Any) -> Any:
+    x, window, arguments = _convolution(X, W, group, rest)
+    wanted = [node.wants(output) for output in range(3)]
+    dX, dW, dB = aten.convolution_backward(dY, x, W, [len(W)], *arguments, wanted)
+    if wanted[0] and not window.is_even:
+        dX = F.pad(dX, [-n for n in _last_axis_first(window.before, window.after)])
+    return dX, dW, dB
+
+
+@replaces("MaxPool", most_axes=5)
+def _max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **rest: Any) -> Any:
+    if storage_order:
+        return NotImplemented
+    window, sizes = _window(x.shape[2:], **rest), x.shape[2:]
+    pool = getattr(F, f"max_pool{len(sizes)}d")
+    direct = window.is_even and all(
+        2 * n <= k for n, k in zip(window.before, window.kernel, strict=True)
+    )
+    source, padding = (x, window.before) if direct else (window.padded(x, -math.inf), 0)
+    y, at = pool(source, window.kernel, window.strides, padding, window.dilations, False, True)
+    if not node.wants(1):
+        return y
+    if not direct:
+        at = window.padded(torch.arange(sizes.numel()).view(sizes)).take(at)
+    planes = torch.arange(x.shape[:2].numel()).view(*x.shape[:2], *[1] * len(sizes))
+    return y, at.add_(planes * sizes.numel())  # ONNX counts from the start of the whole tensor
+
+
+# The evaluator gives the next two the input of their forward node: see `with_pooled_inputs`.
+
+
+@on_torch("MaxPoolGrad", "")
+def _max_pool_grad(node: Node, dY: Tensor, indices: Tensor, X: Tensor, **unused: Any) -> Any:
+    return dY.new_zeros(X.numel()).scatter_add_(0, indices.flatten(), dY.flatten()).view(X.shape)
+
+
+def _averages(x: Tensor, count_include_pad: int = 0, **rest: Any) -> Tensor:
+    window = _window(x.shape[2:], **rest)
+    pool = getattr(F, f"avg_pool{x.ndim - 2}d")
+    if not any(window.before + window.after + window.overhang):
+        return pool(x, window.kernel, window.strides)
+    counted = window.padded(x.new_ones(1, 1, *x.shape[2:]), count_include_pad, beyond=0)
+    sums, counts = (pool(t, window.kernel, window.strides) for t in (window.padded(x), counted))
+    return sums / counts
+
+
+@replaces("AveragePool", most_axes=5)
+def _average_pool(node: Node, x: Tensor, **rest: Any) -> Any:
+    return NotImplemented if max(rest.get("dilations", [1])) > 1 else _averages(x, **rest)
+
+
+@on_torch("AveragePoolGrad", "")
+def _average_pool_grad(node: Node, dY: Tensor, X: Tensor, **rest: Any) -> Any:
+    if max(rest.get("dilations", [1])) > 1:
+        raise ValueError(f"dilations is {rest['dilations']}: expected none")
+    with torch.inference_mode(False), torch.enable_grad():
+        x = X.clone().requires_grad_()
+        return torch.autograd.grad(_averages(x, **rest), x, dY)
+
+
+@replaces("GlobalAveragePool")
+def _global_average_pool(node: Node, x: Tensor) -> Any:
+    return x.mean(list(range(2, x.ndim)), keepdim=True)
+
+
+def with_pooled_inputs(nodes: Sequence[Any]) -> None:
+    """A pooling gradient's inputs do not tell its shape, so give it the forward node's input."""
+    sources = {}
+    for node in nodes:
+        if node.op_type == "MaxPool" and len(node.output) > 1:
+            sources[node.output[1]] = node.input[0]
+        elif node.op_type == "AveragePool":
+            sources[f"{node.output[0]}_grad"] = node.input[0]
+        elif len(node.input) == {"MaxPoolGrad": 2, "AveragePoolGrad": 1}.get(node.op_type):
+            if node.input[-1] not in sources:
+                raise ValueError(f"{node.op_type} node {node.name!r} needs its forward node")
+            node.input.append(sources[node.input[-1]])

@@ -1,0 +1,108 @@
+"""A training or evaluation graph, whose inputs are the user's, then weights, then gradients."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ..evaluator import Evaluator, checked_feed
+from ..files import ArtifactError, PathLike, load_model, replacing
+from .contents import Contents
+
+GRAD, DONE, RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"
+MOST_INLINE_BYTES = 1800 * 2**20  # a protobuf holds 2 GiB
+
+
+class Graph:
+    def __init__(self, path: PathLike, argument: str, contents: Contents) -> None:
+        self.model, self._contents = load_model(path, argument), contents
+        graph = self.model.graph
+        stored = {initializer.name for initializer in graph.initializer} - contents.weights.keys()
+        self._types = {value.name: value.type for value in graph.input if value.name not in stored}
+        self.learned = [name.removesuffix(GRAD) for name in self._types if name.endswith(GRAD)]
+        names = [name for name in self._types if name != RESET and not name.endswith(GRAD)]
+        weights = [name for name in names if name in contents.weights or name in self.learned]
+        self.inputs = names[: names.index(weights[0])] if weights else names
+        self.weights = names[len(self.inputs) :]
+        self.outputs = [value.name for value in graph.output if not value.name.endswith(DONE)]
+        try:
+            self._require_fit()
+        except (TypeError, ValueError) as error:
+            raise ArtifactError(f"the checkpoint does not fit {path}: {error}") from None
+        self._evaluator = Evaluator(self.model, views_stay_valid=True)
+
+    def _require_fit(self) -> None:
+        held, trainable = self._contents.weights, self._contents.trainable
+        if missing := [name for name in self.weights if name not in held]:
+            raise ValueError(f"it lacks the parameters {missing}")
+        if held and not self.weights:
+            raise ValueError("the graph takes none of its parameters")
+        if self.learned and (differing := trainable.symmetric_difference(self.learned)):
+            raise ValueError(f"only one of them trains {sorted(differing)}")
+        for name in () if self._contents.is_nominal else self.weights:
+            self._checked(f"the parameter {name!r}", name, held[name])
+
+    def shape_of(self, name: str) -> list[int]:
+        """As declared, with 0 for a size that may vary."""
+        return [axis.dim_value for axis in self._types[name].tensor_type.shape.dim]
+
+    def _checked(self, label: str, name: str, value: Any) -> np.ndarray:
+        array, shape = checked_feed(label, value, self._types[name]), self.shape_of(name)
+        fits = len(shape) == array.ndim and all(
+            n in (0, m) for n, m in zip(shape, array.shape, strict=True)
+        )
+        if self._types[name].tensor_type.HasField("shape") and not fits:
+            expected = ", ".join(str(size or "any") for size in shape)
+            raise ArtifactError(f"{label} has shape {list(array.shape)}: expected [{expected}]")
+        return array
+
+    def run(self, inputs: list[Any], reset: bool) -> list[np.ndarray]:
+        if len(inputs) != len(self.inputs):
+            raise ArtifactError(f"got {len(inputs)} inputs: expected {self.inputs}")
+        feeds = {
+            name: self._checked(f"the input {name!r}", name, value)
+            for name, value in zip(self.inputs, inputs, strict=True)
+        }
+        state = {name: self._contents.weights[name] for name in self.weights}
+        state |= {name + GRAD: self._contents.grads[name] for name in self.learned}
+        feeds |= {**state, RESET: np.array([reset])}
+        return self._evaluator.run_once(self.outputs, feeds, list(state.values()))
+
+    def export(self, path: PathLike, outputs: list[str]) -> None:
+        """The nodes that these outputs need, with the weights as they are now."""
+        graph = self.model.graph
+        described = {value.name: value for value in (*graph.value_info, *graph.output)}
+        if not outputs or isinstance(outputs, str) or set(outputs) - described.keys():
+            raise ArtifactError(
+                f"graph_output_names is {outputs!r}: expected a list of the evaluation graph's "
+                f"values, such as the model's own outputs. Its last are {[*described][-6:]}"
+            )
+        needed, nodes = set(outputs), []
+        for node in reversed(graph.node):
+            if needed.intersection(node.output):
+                nodes.append(node)
+                needed |= _names_read_by(node)
+        weights = {name: self._contents.weights[name] for name in self.weights if name in needed}
+        pruned = onnx.helper.make_graph(
+            nodes[::-1],
+            graph.name,
+            [value for value in graph.input if value.name in needed.intersection(self.inputs)],
+            [described[name] for name in outputs],
+            [tensor for tensor in graph.initializer if tensor.name in needed - weights.keys()]
+            + [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()],
+        )
+        for node in pruned.node:
+            is_training = any(a.name == "training_mode" and a.i for a in node.attribute)
+            if node.op_type == "BatchNormalization" and not is_training:
+                del node.output[1:]  # 1.19.2 leaves them in, and then no runtime loads the file
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        model.graph.CopyFrom(pruned)
+        is_large = sum(array.nbytes for array in weights.values()) > MOST_INLINE_BYTES
+        with replacing(path) as draft:
+            onnx.save(model, draft, save_as_external_data=is_large, location=f"{draft.name}.data")
+
+
+def _names_read_by(node: onnx.NodeProto) -> set[str]:
+    inner = (other for attribute in node.attribute for other in attribute.g.node)
+    return {name for name in node.input if name}.union(*map(_names_read_by, inner))

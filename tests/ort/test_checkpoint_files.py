@@ -1,0 +1,112 @@
+import pathlib
+import struct
+
+import numpy as np
+import pytest
+
+from fusestep.ort import training
+from tests.ort.recording.loop import assert_same_run, load, train
+
+pytest.importorskip("flatbuffers")
+pytest.importorskip("onnx")
+import flatbuffers
+
+from fusestep.ort.training import checkpoint_file, flat_tables
+
+read, write = training.CheckpointState.load_checkpoint, training.CheckpointState.save_checkpoint
+
+
+def tables(path):
+    """Every field, with lists of tables by name: their order is free."""
+
+    def by_name(value):
+        if isinstance(value, list):
+            return {table["name"]: by_name(table) for table in value}
+        return {k: by_name(v) for k, v in value.items()} if isinstance(value, dict) else value
+
+    return by_name(flat_tables.read_root(path.read_bytes(), checkpoint_file._ROOT))
+
+
+@pytest.mark.parametrize("name", ["cnn", "frozen", "sgd"])
+def test_saving_gives_back_every_field_that_onnx_runtime_wrote(artifacts, name, tmp_path):
+    write(read(artifacts / name / "midway"), tmp_path / "again", include_optimizer_state=True)
+    np.testing.assert_equal(tables(tmp_path / "again"), tables(artifacts / name / "midway"))
+
+
+def test_properties_and_the_initial_rate_are_saved_as_onnx_runtime_does(artifacts, tmp_path):
+    theirs, ours = artifacts / "mlp" / "midway", tmp_path / "ours"
+    train(training, artifacts / "mlp", ours)
+    assert dict(read(theirs).properties) == {"epoch": 2**40, "best": 0.25, "note": "héllo"}
+    assert tables(ours)["properties"] == tables(theirs)["properties"]
+    for field in ("step", "initial_rate"):
+        assert tables(ours)["groups"]["group0"][field] == tables(theirs)["groups"]["group0"][field]
+    write(read(theirs), ours)
+    assert not tables(ours)["groups"]
+    with pytest.raises(TypeError, match="'sizes' is a list"):
+        read(ours).properties["sizes"] = [1, 2]
+
+
+def test_large_tensors_go_to_a_companion_file(artifacts, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_file, "MOST_INLINE_BYTES", 100)
+    folder, companion = artifacts / "cnn", tmp_path / "ours.data"
+    train(training, folder, tmp_path / "ours")
+    resumed = train(training, folder, resume_from=tmp_path / "ours")
+    assert_same_run(resumed, np.load(folder / "results.npz"))
+    companion.write_bytes(companion.read_bytes()[:-1])
+    with pytest.raises(RuntimeError, match=r"ours\.data.* missing or truncated"):
+        read(tmp_path / "ours")
+
+
+def test_a_truncated_file_is_refused_wherever_it_ends(artifacts, tmp_path):
+    whole = (artifacts / "mlp" / "midway").read_bytes()
+    padding = 4  # a string's terminator and alignment are never read
+    for size in [*range(12), *range(12, len(whole) - padding, 37)]:
+        (tmp_path / "cut").write_bytes(whole[:size])
+        with pytest.raises(RuntimeError, match="truncated"):
+            read(tmp_path / "cut")
+
+
+def test_a_foreign_or_newer_file_is_named(artifacts, tmp_path):
+    with pytest.raises(RuntimeError, match="not an ONNX Runtime training checkpoint"):
+        read(artifacts / "mlp" / "training_model.onnx")
+    data = bytearray((artifacts / "mlp" / "checkpoint").read_bytes())
+    root = flatbuffers.table.Table(data, struct.unpack_from("<I", data)[0])
+    struct.pack_into("<i", data, root.Pos + root.Offset(4), 3)
+    (tmp_path / "newer").write_bytes(data)
+    with pytest.raises(RuntimeError, match="version 3: expected up to 2"):
+        read(tmp_path / "newer")
+
+
+@pytest.mark.parametrize(
+    ("graph", "checkpoint", "message"),
+    [
+        ("gpt", "mlp/checkpoint", "lacks the parameters"),
+        ("l1", "frozen/checkpoint", "lacks the parameters|only one of them trains"),
+        ("mlp", "activations/checkpoint", "only one of them trains"),
+        ("mlp", "sgd/midway", "optimizer state does not fit"),
+    ],
+)
+def test_a_checkpoint_of_another_model_is_refused(artifacts, graph, checkpoint, message):
+    with pytest.raises(RuntimeError, match=message):
+        load(training, artifacts / graph, artifacts / checkpoint)
+
+
+def test_a_parameter_of_another_shape_is_refused(artifacts):
+    state = read(artifacts / "mlp" / "checkpoint")
+    with pytest.raises(RuntimeError, match=r"expected float32 of shape \[6\]"):
+        state.parameters["0.bias"] = np.zeros(1, np.float32)
+    state._contents.weights["0.bias"] = np.zeros(1, np.float32)
+    with pytest.raises(RuntimeError, match=r"does not fit .* '0\.bias' has shape \[1\]"):
+        training.Module(artifacts / "mlp" / "training_model.onnx", state)
+
+
+def test_a_save_that_fails_keeps_the_old_file(artifacts, tmp_path, monkeypatch):
+    def fill_the_disk(path, data):
+        path.write_text("half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "saved").write_text("old")
+    monkeypatch.setattr(pathlib.Path, "write_bytes", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        write(read(artifacts / "mlp" / "midway"), tmp_path / "saved")
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("saved", "old")]
