@@ -38,6 +38,7 @@ def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
         "ort.adam",
         "ort.cross_entropy",
         "paddle.functional",
+        "paddle.layer",
     ],
 )
 def test_docstrings(name):

@@ -45,11 +45,18 @@ def _parity(options: argparse.Namespace) -> int:
 
 
 def _convert(options: argparse.Namespace) -> int:
+    from .paddle.copied import convert_call
     from .parity.calls import bind
-    from .parity.parser import parse
+    from .parity.parser import is_config_line, parse
 
+    if options.call is None and sys.stdin.isatty():
+        raise ValueError("nothing to convert: give a call, in quotes or on standard input")
+    text = sys.stdin.read() if options.call in (None, "-") else options.call
     try:
-        print(bind(parse(options.line)).source(options.emulate), end="")
+        if is_config_line(text):
+            print(bind(parse(text)).source(options.emulate), end="")
+        else:
+            print(convert_call(text, options.emulate), end="")
     except TypeError as error:
         raise ValueError(error) from None
     return 0
@@ -121,7 +128,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON instead of a table")
 
     add = command("convert", _convert, "Print a Paddle call as plain PyTorch.")
-    add("line", metavar="LINE", help="a PaddleAPITest config line")
+    add(
+        "call",
+        nargs="?",
+        metavar="CALL",
+        help="copied from a program, or a PaddleAPITest config line (default: standard input)",
+    )
     add("--emulate", choices=("cpu", "gpu"), help="default: follow the input's device")
     return parser
 

@@ -91,6 +91,11 @@ def _number(name: str, value: float) -> float:
 
 def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
+        if type(value).__module__.partition(".")[0] == "paddle":
+            raise TypeError(
+                f"{name} is a Paddle tensor: expected a torch.Tensor. Convert it with "
+                f"torch.from_dlpack({name}.detach()). No gradient flows back into Paddle"
+            )
         raise TypeError(f"{name} is a {type(value).__name__}: expected a torch.Tensor")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is sparse or nested: expected a dense (strided) tensor")

@@ -2,5 +2,6 @@
 
 from .convert import to_torch
 from .functional import cross_entropy, softmax_with_cross_entropy
+from .layer import CrossEntropyLoss
 
-__all__ = ["cross_entropy", "softmax_with_cross_entropy", "to_torch"]
+__all__ = ["CrossEntropyLoss", "cross_entropy", "softmax_with_cross_entropy", "to_torch"]

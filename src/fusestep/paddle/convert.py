@@ -1,8 +1,20 @@
 """Writes a Paddle call as plain PyTorch source, with only the lines that its options need."""
 
+from collections.abc import Callable
+
 from .options import CPU_FLOOR, LOG_OF_ZERO, Options
 
 Lines = list[str]
+LAYER = """
+
+class CrossEntropyLoss(torch.nn.Module):
+    def __init__(self, weight=None):
+        super().__init__()
+        self.register_buffer("weight", weight, persistent=False)
+
+    def forward(self, input, label):
+        return cross_entropy(input, label, self.weight)
+"""
 
 
 def _refuse(condition: str, message: str) -> Lines:
@@ -230,3 +242,9 @@ def softmax_with_cross_entropy_to_torch(
     called_with = _changed(options, Options(reduction="none"))
     called_with |= {"return_softmax": True} if return_softmax else {}
     return _function("softmax_with_cross_entropy(input, label)", called_with, body)
+
+
+CONVERTERS: dict[str, Callable[..., str]] = {
+    "cross_entropy": to_torch,
+    "softmax_with_cross_entropy": softmax_with_cross_entropy_to_torch,
+}

@@ -5,14 +5,10 @@ import math
 from typing import Any, NamedTuple
 
 from .. import paddle
-from ..paddle.convert import softmax_with_cross_entropy_to_torch
+from ..paddle.convert import CONVERTERS
 from .parser import Config, TensorSpec
 
 PREFIX = "paddle.nn.functional."
-CONVERTERS = {
-    "cross_entropy": paddle.to_torch,
-    "softmax_with_cross_entropy": softmax_with_cross_entropy_to_torch,
-}
 
 
 class Call(NamedTuple):
@@ -30,7 +26,7 @@ class Call(NamedTuple):
         return max(map(math.prod, [*shapes, logits]))
 
     def source(self, emulate: str | None = None) -> str:
-        return CONVERTERS[self.function](**self.options, emulate=emulate)  # type: ignore[operator]
+        return CONVERTERS[self.function](**self.options, emulate=emulate)
 
 
 def is_supported(config: Config) -> bool:

@@ -178,6 +178,11 @@ def _tensor(column: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tenso
     return TensorSpec(tuple(shape), dtype, fields.get("is_contiguous", True) is not False)
 
 
+def is_config_line(text: str) -> bool:
+    """A program names its tensors, and a config line describes them."""
+    return text.lstrip().startswith("paddle") and bool(re.search(r"[(=]\s*Tensor\s*\(", text))
+
+
 def parse(line: str) -> Config:
     if len(line) > LONGEST_LINE:
         raise ParseError(LONGEST_LINE + 1, f"the line is longer than {LONGEST_LINE} characters")
