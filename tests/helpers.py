@@ -136,7 +136,7 @@ def run_python(code, *arguments, timeout=240, check=True, **environment):
         env={name: str(value) for name, value in merged.items() if value is not None},
         capture_output=True,
         text=True,
-        timeout=timeout,
+        timeout=timeout * int(os.environ.get("FUSESTEP_TEST_SLOWDOWN", 1)),  # for an emulator
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
