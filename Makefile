@@ -2,19 +2,34 @@ PYTHON ?= python3
 VENV ?= .venv
 RESULTS ?= build
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+EXTRAS := hf,trl,onnx,parity,bench
+install = $(1)/bin/python -m pip install --quiet --no-compile
+INSTALL := $(call install,$(VENV))
+# Waiting threads sleep, or the workers would spin on each other's cores.
+pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 # Packages are installed uncompiled. Without a bytecode cache, every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench test-gpu bench-gpu
+.PHONY: demo test test-floors test-newest test-arm lint bench test-gpu bench-gpu
 
 demo: $(VENV)/demo.done
 	$(BIN)/python examples/finetune.py $(ARGS)
 
-# Waiting threads sleep, or the workers would spin on each other's cores.
 test: $(VENV)/test.done
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(call pytest,$(VENV))
+
+test-floors: $(VENV)-floors/test.done
+	$(call pytest,$(VENV)-floors)
+
+test-newest:
+	$(PYTHON) -m venv $(VENV)-newest
+	$(call install,$(VENV)-newest) --upgrade --upgrade-strategy eager \
+		--editable ".[$(EXTRAS)]" -r requirements/unpinned.txt
+	$(call pytest,$(VENV)-newest)
+
+test-arm:
+	.ci/arm $(ARGS)
 
 lint: $(VENV)/test.done
 	$(BIN)/ruff check .
@@ -45,4 +60,9 @@ $(VENV)/demo.done: requirements/demo.txt pyproject.toml
 $(VENV)/test.done: $(VENV)/demo.done requirements/test.txt requirements/triton.txt
 	$(INSTALL) -r requirements/test.txt
 	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) -r requirements/triton.txt
+	touch $@
+
+$(VENV)-floors/test.done: requirements/floors.txt requirements/unpinned.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)-floors
+	$(call install,$(VENV)-floors) --editable ".[$(EXTRAS)]" -r requirements/floors.txt
 	touch $@

@@ -1,19 +1,24 @@
-"""Fine-tune a language model twice from one seed, stock and with fusestep, and compare the runs.
+"""Fine-tune a language model three ways from one seed, and compare time, memory and loss.
 
-python examples/finetune.py [--model NAME] [--text FILE] [--steps N]
+    python examples/finetune.py [--model NAME] [--text FILE] [--steps N]
 
-The model may be causal, masked, or sequence to sequence.
+  stock     the model's own loss, and torch's fused AdamW
+  fusestep  fusestep.hf.patch and fusestep.AdamW
+  lean      the same, with 8-bit moments, and each parameter stepped during backward
+
+The model may be causal, masked, or sequence to sequence. No side clips, since "lean" cannot.
 """
 
 import argparse
 import codecs
 import math
 import multiprocessing
+import os
 import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -23,7 +28,9 @@ import fusestep
 
 # Relative. Stock float32 strays from a float64 run by parts in 10,000, as --float64 shows.
 AGREEMENT = 1e-3
+NARROW_AGREEMENT = 2e-2  # where moments or weights are rounded to a few bits
 MASKED_SHARE = 0.15
+LEAN = {"state_dtype": "8bit", "weight_update": "stochastic"}
 
 Batch = tuple[list[list[int]], list[list[int]]]  # tokens, and labels
 
@@ -44,33 +51,46 @@ class Run:
     current: "Run"
 
     def __init__(self, side: str, options: argparse.Namespace) -> None:
-        dtype = torch.float64 if side == "float64" else torch.float32
         self.side, self.device, self.task = side, options.device, task_of(options.model)
+        # torch's AdamW loses small updates to bfloat16 weights, so stock uses autocast instead.
+        self.autocast = options.bfloat16 and side == "stock"
+        dtype = torch.bfloat16 if options.bfloat16 and side != "stock" else torch.float32
         kind = getattr(quiet_transformers(), f"AutoModelFor{self.task}")
-        self.model = kind.from_pretrained(options.model, dtype=dtype)
+        self.model = kind.from_pretrained(
+            options.model, dtype=torch.float64 if side == "float64" else dtype
+        )
         self.model.config.use_cache = False
         self.model.to(options.device).train()
-        if side == "fusestep":
+        for module in self.model.modules():  # a CPU has no fused attention with dropout
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        if side in ("fusestep", "lean"):
             fusestep.hf.patch(self.model)
-            self.optimizer = fusestep.AdamW(self.model.parameters(), options.lr, max_grad_norm=1.0)
+            storage = LEAN if side == "lean" else {}
+            self.optimizer = fusestep.AdamW(self.model.parameters(), options.lr, **storage)
         else:
             self.optimizer = torch.optim.AdamW(self.model.parameters(), options.lr, fused=True)
-        torch.manual_seed(0)  # the same dropout on every side
+        torch.manual_seed(0)  # for any dropout that is left
+
+    def loss(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if self.side == "float64" and self.task == "CausalLM":  # whose own loss is float32
+            logits = self.model(tokens).logits[:, :-1]
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+        with torch.autocast(self.device, torch.bfloat16) if self.autocast else nullcontext():
+            return self.model(tokens, labels=labels).loss
 
     def step(self, batch: Batch) -> tuple[float, float, int]:
         """The loss, the seconds taken, and the peak memory so far."""
         tokens, labels = (torch.tensor(rows, device=self.device) for rows in batch)
         start = time.perf_counter()
-        if self.side == "float64" and self.task == "CausalLM":  # whose own loss is float32
-            logits = self.model(tokens).logits[:, :-1]
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+        loss = self.loss(tokens, labels)
+        if self.side == "lean":
+            with self.optimizer.step_in_backward():
+                loss.backward()
         else:
-            loss = self.model(tokens, labels=labels).loss
-        loss.backward()
-        if self.side != "fusestep":
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
         return loss.item(), time.perf_counter() - start, peak_bytes(self.device)
 
 
@@ -102,7 +122,10 @@ def draw_batches(options: argparse.Namespace) -> list[Batch]:
     picks = torch.randint(len(windows), (epoch, options.batch), generator=torch.manual_seed(0))
     inputs = labels = windows[picks]
     task = task_of(options.model)
-    if task != "CausalLM":  # the model must fill in the gaps
+    if task == "CausalLM":  # the first quarter to three quarters of each sequence is its prompt
+        prompts = (0.25 + torch.rand(epoch, options.batch, 1) / 2) * options.length
+        labels = labels.masked_fill(torch.arange(options.length) < prompts, -100)
+    else:  # the model must fill in the gaps
         gaps = torch.rand(labels.shape) < MASKED_SHARE
         inputs = labels.masked_fill(gaps, tokenizer.mask_token_id or tokenizer.unk_token_id)
         labels = labels.masked_fill(~gaps, -100) if task == "MaskedLM" else labels
@@ -111,9 +134,10 @@ def draw_batches(options: argparse.Namespace) -> list[Batch]:
 
 def compare(options: argparse.Namespace) -> dict[str, list[tuple[float, float, int]]]:
     """The sides take turns, a step at a time, so that the machine's drift falls on all alike."""
-    sides = ["stock", "fusestep"] + ["float64"] * options.float64
+    sides = ["stock", "fusestep", "lean"] + ["float64"] * options.float64
     batches, spawn = draw_batches(options), multiprocessing.get_context("spawn")
     history = {side: [] for side in sides}
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make stock's logits quicker
     with ExitStack() as stack:
         workers = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
         for started in [
@@ -129,6 +153,28 @@ def compare(options: argparse.Namespace) -> dict[str, list[tuple[float, float, i
             bar = "#" * round(30 * min(height, 1.5)) if math.isfinite(height) else ""
             print(f"{step:12}", *(f"{loss:10.6f}" for loss in losses), "", bar, flush=True)
     return history
+
+
+def summarize(history: dict[str, list[tuple[float, float, int]]], bfloat16: bool) -> bool:
+    """Gives whether the curves agree."""
+    results = {side: torch.tensor(steps, dtype=torch.float64).T for side, steps in history.items()}
+    print(f"{'median step':>12}", *(f"{r[1].quantile(0.5):9.2f}s" for r in results.values()))
+    print(f"{'peak MiB':>12}", *(f"{r[2].max() / 2**20:10.0f}" for r in results.values()))
+    print()
+
+    def gap(a: str, b: str) -> float:
+        return (results[a][0] / results[b][0] - 1).abs().max().item()
+
+    if "float64" in results:
+        for side in ("stock", "fusestep", "lean"):
+            print(f"{side} is within {gap(side, 'float64'):.1e} of float64.")
+    agree = {}
+    for side in ("fusestep", "lean"):
+        allowed = NARROW_AGREEMENT if bfloat16 or side == "lean" else AGREEMENT
+        agree[side] = gap(side, "stock") <= allowed
+        verdict = "agrees with" if agree[side] else "DIFFERS from"
+        print(f"{side} {verdict} stock: by {gap(side, 'stock'):.1e} at most, relative.")
+    return all(agree.values())
 
 
 def peak_bytes(device: str) -> int:
@@ -162,11 +208,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--text", type=Path, help="default: Python's own documentation topics")
-    parser.add_argument("--steps", type=positive, default=12)
-    parser.add_argument("--batch", type=positive, default=8)
-    parser.add_argument("--length", type=positive, default=128)
-    parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument("--steps", type=positive, default=9)
+    parser.add_argument("--batch", type=positive, default=4)
+    parser.add_argument("--length", type=positive, default=512)
+    parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--bfloat16", action="store_true", help="mixed precision, for hardware that has it"
+    )
     parser.add_argument(
         "--float64", action="store_true", help="add a stock float64 run, as a referee"
     )
@@ -177,22 +226,7 @@ def main() -> int:
         history = compare(options)
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    results = {side: torch.tensor(steps, dtype=torch.float64).T for side, steps in history.items()}
-    print(f"{'median step':>12}", *(f"{r[1].quantile(0.5):9.2f}s" for r in results.values()))
-    print(
-        f"{'peak MiB':>12}", *(f"{r[2].max() / 2**20:10.0f}" for r in results.values()), end="\n\n"
-    )
-
-    def gap(a: str, b: str) -> float:
-        return (results[a][0] / results[b][0] - 1).abs().max().item()
-
-    if options.float64:
-        for side in ("stock", "fusestep"):
-            print(f"{side} is within {gap(side, 'float64'):.1e} of float64.")
-    difference = gap("stock", "fusestep")
-    agree = difference <= AGREEMENT
-    print(f"The curves {'agree' if agree else 'DIFFER'}: by {difference:.1e} at most, relative.")
-    return int(not agree)
+    return int(not summarize(history, options.bfloat16))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from .loss import (
 )
 from .optim import Adam, AdamW
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Adam",
     "AdamW",

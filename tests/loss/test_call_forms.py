@@ -102,8 +102,14 @@ def test_a_nested_tensor_is_refused(seen, name, layout):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "trace",
-    [lambda f, *inputs: make_fx(f)(*inputs), lambda f, *inputs: torch.jit.trace(f, inputs)],
-    ids=["dispatch mode", "jit"],
+    [
+        pytest.param(lambda f, *inputs: make_fx(f)(*inputs), id="dispatch mode"),
+        pytest.param(
+            lambda f, *inputs: torch.jit.trace(f, inputs),
+            id="jit",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone in torch 2.16"),
+        ),
+    ],
 )
 def test_tracers_see_the_call(seen, trace):
     traced = trace(lambda x, y: cross_entropy(x, y), *seen)

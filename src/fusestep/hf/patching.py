@@ -133,6 +133,14 @@ def patch(model: Any, *, strict: bool = False, **loss_options: Any) -> Any:
         **loss_options: Of `linear_cross_entropy`: `weight`, `ignore_index`, `label_smoothing`,
             `z_loss`, `max_scratch_bytes`, `gemm_dtype`; and `logit_scale` and `softcap`, applied
             after the model's own.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
+        >>> tokens = torch.arange(8)[None]
+        >>> outputs = patch(model)(tokens, labels=tokens)
+        >>> outputs.loss.shape, outputs.logits
+        (torch.Size([]), None)
     """
     lm = language_model(model)
     if lm is None:
@@ -169,7 +177,15 @@ def _forget(lm: Any) -> None:
 
 
 def unpatch(model: Any) -> Any:
-    """Undo `patch`. A model that is not patched is left alone."""
+    """Undo `patch`. A model that is not patched is left alone.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
+        >>> tokens = torch.arange(8)[None]
+        >>> unpatch(patch(model))(tokens, labels=tokens).logits.shape
+        torch.Size([1, 8, 99])
+    """
     if (lm := unwrapped(model)) is not None:
         _forget(lm)
         unwrap_forward(lm, _forward)
@@ -180,6 +196,14 @@ def status(model: Any) -> Status:
     """Whether a model trains without logits and, if not, why.
 
     It goes by the last training call; or, before the first, by a rehearsal without weights.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
+        >>> status(model)
+        Status(fused=False, reason='the model is not patched')
+        >>> status(patch(model))
+        Status(fused=True, reason=None)
     """
     lm, state = unwrapped(model), patch_of(model)
     if state is None:
@@ -215,6 +239,15 @@ def count_tokens(model: Any) -> Iterator[TokenCounts]:
     """Count the labels that a patched model predicts rightly, over the calls inside the block.
 
     It gives an object with `correct`, `total` and `accuracy`. No logits are built for it.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
+        >>> tokens = torch.arange(8)[None]
+        >>> with count_tokens(patch(model)) as counts:
+        ...     outputs = model(tokens, labels=tokens)
+        >>> int(counts.total)  # nothing predicts the first token
+        7
     """
     if patch_of(model) is None:
         raise ValueError("the model is not patched: call fusestep.hf.patch(model) first")

@@ -27,6 +27,18 @@ class Trainer(WithAdamW):
 
     Args:
         token_accuracy: Also log the share of labels that the model predicts. It needs no logits.
+
+    Example:
+        >>> import tempfile
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
+        >>> arguments = transformers.TrainingArguments(
+        ...     folder.name, use_cpu=True, optim_args="state_dtype=8bit"
+        ... )
+        >>> Trainer(model, arguments).create_optimizer().defaults["state_dtype"]
+        '8bit'
+        >>> folder.cleanup()
     """
 
     def __init__(self, *args: Any, token_accuracy: bool = False, **kwargs: Any) -> None:
@@ -165,7 +177,18 @@ class Trainer(WithAdamW):
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """`transformers.Seq2SeqTrainer`, with all that `Trainer` adds."""
+    """`transformers.Seq2SeqTrainer`, with all that `Trainer` adds.
+
+    Example:
+        >>> import tempfile
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> config = transformers.T5Config(vocab_size=99, d_model=8, d_ff=8, num_layers=1)
+        >>> model = transformers.T5ForConditionalGeneration(config)
+        >>> arguments = transformers.Seq2SeqTrainingArguments(folder.name, use_cpu=True)
+        >>> type(Seq2SeqTrainer(model, arguments).create_optimizer())
+        <class 'fusestep.optim.adam.AdamW'>
+        >>> folder.cleanup()
+    """
 
     def _ignores_logits(self, prediction_loss_only: bool) -> bool:
         generates = self.args.predict_with_generate and self.label_smoother is None

@@ -9,6 +9,11 @@ import transformers
 from ..optim import AdamW
 from .optim_args import asks_for_ours, parse_optim_args
 
+if not hasattr(transformers.Trainer, "_clip_grad_norm"):  # it would clip behind our back
+    raise ImportError(
+        f"fusestep's trainers need transformers 5.3 or later, not {transformers.__version__}"
+    )
+
 
 def _obstacle(trainer: Any) -> str | None:
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
@@ -115,6 +120,15 @@ def use_adamw(trainer: Any) -> Any:
     The rate, betas, epsilon, decay groups and `max_grad_norm` are those of the trainer's arguments,
     and `optim_args` gives the other options. Call it before `train`. The trainer is changed in
     place, and returned.
+
+    Example:
+        >>> import tempfile, torch
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> arguments = transformers.TrainingArguments(folder.name, use_cpu=True)
+        >>> trainer = transformers.Trainer(torch.nn.Linear(2, 2), arguments)
+        >>> type(use_adamw(trainer).create_optimizer())
+        <class 'fusestep.optim.adam.AdamW'>
+        >>> folder.cleanup()
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")

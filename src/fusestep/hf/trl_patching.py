@@ -37,6 +37,10 @@ def patch_trl(*, allow_untested: bool = False) -> None:
 
     Args:
         allow_untested: Accept a version of TRL other than 1.17 to 1.20, if it passes those checks.
+
+    Example:
+        >>> patch_trl()  # now build any of TRL's trainers, and train
+        >>> unpatch_trl()
     """
     if _originals:
         return
@@ -58,7 +62,11 @@ def patch_trl(*, allow_untested: bool = False) -> None:
 
 
 def unpatch_trl() -> None:
-    """Undo `patch_trl`, if it is in force."""
+    """Undo `patch_trl`, if it is in force.
+
+    Example:
+        >>> unpatch_trl()
+    """
     while _originals:
         setattr(*_originals.pop())
 

@@ -79,6 +79,10 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss` on `cross_entropy`, with its options.
 
     `sample_weight` and `normalizer` usually change with each batch, so a call may override them.
+
+    Example:
+        >>> CrossEntropyLoss(dim=-1)(torch.zeros(2, 3, 4), torch.ones(2, 3).long())  # log 4
+        tensor(1.3863)
     """
 
     sample_weight: Tensor | None

@@ -105,6 +105,11 @@ class LinearCrossEntropyLoss(torch.nn.Module):
     """A linear head, `self.linear`, and its loss: `linear_cross_entropy` as a module.
 
     `sample_weight` and `normalizer` usually change with each batch, so a call may override them.
+
+    Example:
+        >>> loss = LinearCrossEntropyLoss(in_features=8, num_classes=4)
+        >>> loss(torch.zeros(3, 8), torch.tensor([0, 1, 2])).detach()  # log 4
+        tensor(1.3863)
     """
 
     weight: Tensor | None

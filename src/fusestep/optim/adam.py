@@ -194,7 +194,16 @@ class Adam(FusedOptimizer):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`: `Adam` with decoupled weight decay, w = w - lr * weight_decay * w."""
+    """`torch.optim.AdamW`: `Adam` with decoupled weight decay, w = w - lr * weight_decay * w.
+
+    Example:
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = AdamW([weight], lr=0.5, weight_decay=0.5)
+        >>> weight.grad = torch.tensor([0.0, 1.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.7500, 0.2500])
+    """
 
     def __init__(
         self,

@@ -87,6 +87,11 @@ def softmax_cross_entropy(
 
     Classes are on the last axis, and `label` has `logit`'s shape. Z is the number of rows for
     "mean", and 1 for "sum".
+
+    Example:
+        >>> loss, log_prob = softmax_cross_entropy(torch.zeros(2, 4), torch.eye(2, 4))
+        >>> loss, log_prob.shape
+        (tensor(1.3863), torch.Size([2, 4]))
     """
     return _forward(logit, *_problem("logit", logit, label, None, reduction, dense=True))
 
@@ -94,7 +99,15 @@ def softmax_cross_entropy(
 def softmax_cross_entropy_grad(
     dY: Array | float, log_prob: Array, label: Array, *, reduction: str = "mean"
 ) -> Any:
-    """SoftmaxCrossEntropyGrad: dY * (exp(log_prob) - label) / Z, whatever `label`'s rows sum to."""
+    """SoftmaxCrossEntropyGrad: dY * (exp(log_prob) - label) / Z, whatever `label`'s rows sum to.
+
+    `dY` has one element. `label` and the result have the shape of `log_prob`.
+
+    Example:
+        >>> _, log_prob = softmax_cross_entropy(torch.zeros(1, 2), torch.eye(1, 2))
+        >>> softmax_cross_entropy_grad(1.0, log_prob, torch.eye(1, 2))
+        tensor([[-0.5000,  0.5000]])
+    """
     return _grad(dY, log_prob, *_problem("log_prob", log_prob, label, None, reduction, dense=True))
 
 
@@ -122,7 +135,15 @@ def sparse_softmax_cross_entropy_grad(
     *,
     reduction: str = "mean",
 ) -> Any:
-    """SparseSoftmaxCrossEntropyGrad: dY * weight * (exp(log_prob) - one_hot(label)) / Z."""
+    """SparseSoftmaxCrossEntropyGrad: dY * weight * (exp(log_prob) - one_hot(label)) / Z.
+
+    `dY` has one element, and `label` and `weight` one a row. The result has `log_prob`'s shape.
+
+    Example:
+        >>> _, log_prob = sparse_softmax_cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
+        >>> sparse_softmax_cross_entropy_grad(1.0, log_prob, torch.tensor([0]))
+        tensor([[-0.5000,  0.5000]])
+    """
     return _grad(
         dY, log_prob, *_problem("log_prob", log_prob, label, weight, reduction, dense=False)
     )

@@ -18,6 +18,17 @@ class Session:
 
     Args:
         model: An `onnx.ModelProto` (which is not changed), its bytes, or a file's path.
+
+    Example:
+        >>> import onnx.parser
+        >>> model = onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["com.microsoft": 1]>
+        ...     sum (float[2] x) => (float[2] y) <float[2] total = {0, 0}> {
+        ...         y = com.microsoft.InPlaceAccumulator(total, x)
+        ...     }''')
+        >>> session = Session(model)
+        >>> [session.run(None, {"x": np.ones(2, "f")})[0].tolist() for _ in range(2)]
+        [[1.0, 1.0], [2.0, 2.0]]
     """
 
     def __init__(self, model: Any) -> None:

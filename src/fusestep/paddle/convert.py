@@ -195,6 +195,12 @@ def to_torch(
 
     It gives the loss and gradient that Paddle gives with these options. A comment marks each place
     where that is not what `torch.nn.functional.cross_entropy` does.
+
+    Example:
+        >>> import torch
+        >>> exec(to_torch(reduction="sum"), converted := {})
+        >>> converted["cross_entropy"](torch.tensor([[0.0, -100.0]]), torch.tensor([1]))  # not 100
+        tensor(64.)
     """
     options = Options(
         ignore_index, reduction, soft_label, axis, use_softmax, label_smoothing, emulate

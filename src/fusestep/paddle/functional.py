@@ -227,6 +227,10 @@ def cross_entropy(
 ) -> Tensor:
     """`paddle.nn.functional.cross_entropy`: Paddle's loss, gradient, shape and dtype.
 
+    A row's loss is -sum(label * log_softmax(input)) along `axis`, times the row's weight. `label`
+    holds a class for each row, with or without an axis of size 1; or, if it is soft, has `input`'s
+    shape. docs/paddle.md lists where the weights and the mean differ from torch's.
+
     Args:
         target: Paddle's other name for `label`.
         emulate: "cpu" or "gpu", whose kernels differ in Paddle. None follows `input`'s device.
@@ -259,7 +263,12 @@ def softmax_with_cross_entropy(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`paddle.nn.functional.softmax_with_cross_entropy`: unreduced, with size 1 on `axis`.
 
+    The loss is -sum(label * log_softmax(logits)) along `axis`. A hard `label` has the loss's shape.
     The softmax that `return_softmax` adds is differentiable; in Paddle, trying that crashes.
+
+    Example:
+        >>> softmax_with_cross_entropy(torch.zeros(1, 4), torch.tensor([[3]]))  # log 4
+        tensor([[1.3863]])
     """
     options = Options(
         -100 if soft_label else ignore_index, "none", soft_label, axis, emulate=emulate

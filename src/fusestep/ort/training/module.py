@@ -50,6 +50,13 @@ class Module:
     Args:
         device: Only "cpu".
         session_options: Not used. The threads are torch's: see `torch.set_num_threads`.
+
+    Example:
+        >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
+        >>> module = Module("examples/digits/training_model.onnx", state)
+        >>> loss, logits = module(np.ones((3, 1, 8, 8), "f"), np.array([0, 1, 2]))
+        >>> loss.shape, logits.shape
+        ((), (3, 10))
     """
 
     def __init__(
@@ -94,10 +101,12 @@ class Module:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def train(self, mode: bool = True) -> "Module":
+        """Calls run the training graph from now on; or, for False, the evaluation graph."""
         self.training = mode
         return self
 
     def eval(self) -> "Module":
+        """Calls run the evaluation graph from now on."""
         return self.train(False)
 
     def lazy_reset_grad(self) -> None:
@@ -105,9 +114,11 @@ class Module:
         self._resets = True
 
     def input_names(self) -> list[str]:
+        """Of a call's arguments in the present mode, in order."""
         return list(self._graph(self.training).inputs)
 
     def output_names(self) -> list[str]:
+        """Of a call's results in the present mode, in order."""
         return list(self._graph(self.training).outputs)
 
     def _shapes(self, trainable_only: bool) -> dict[str, Any]:
@@ -120,6 +131,7 @@ class Module:
         }
 
     def get_parameters_size(self, trainable_only: bool = True) -> int:
+        """The number of elements in the contiguous buffer."""
         return sum(map(math.prod, self._shapes(trainable_only).values()))
 
     def _float32_weights(self, trainable_only: bool) -> dict[str, np.ndarray]:

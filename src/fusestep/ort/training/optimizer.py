@@ -16,6 +16,17 @@ class Optimizer:
     """Runs `optimizer_model.onnx` on a module's parameters. Its state is in their checkpoint.
 
     The rate starts at 0.001, after a resume too: a checkpoint does not hold the last one.
+
+    Example:
+        >>> from fusestep.ort.training import CheckpointState
+        >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
+        >>> module = Module("examples/digits/training_model.onnx", state)
+        >>> optimizer = Optimizer("examples/digits/optimizer_model.onnx", module)
+        >>> before = module.get_contiguous_parameters(trainable_only=True).numpy()
+        >>> _ = module(np.ones((3, 1, 8, 8), "f"), np.array([0, 1, 2]))
+        >>> optimizer.step()  # Adam's first step moves a weight by the rate
+        >>> print(f"{abs(module.get_contiguous_parameters(True).numpy() - before).max():.4f}")
+        0.0010
     """
 
     def __init__(self, optimizer_uri: PathLike, module: Module) -> None:
@@ -78,9 +89,11 @@ class Optimizer:
             group.step += int(updated.item())
 
     def set_learning_rate(self, learning_rate: float) -> None:
+        """For the steps from now on. It is rounded to float32."""
         self._group.rate = float(np.float32(learning_rate))
 
     def get_learning_rate(self) -> float:
+        """The next step's rate."""
         return self._group.rate
 
 
@@ -93,6 +106,17 @@ class LinearLRScheduler:
         t / T  while t < T,  and then  max(0, (W - t) / max(1, W - T))
 
     So to warm up for 100 steps and reach 0 at step 1000, pass `(optimizer, 1000, 100, rate)`.
+
+    Example:
+        >>> from fusestep.ort.training import CheckpointState
+        >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
+        >>> module = Module("examples/digits/training_model.onnx", state)
+        >>> optimizer = Optimizer("examples/digits/optimizer_model.onnx", module)
+        >>> scheduler = LinearLRScheduler(optimizer, 1000, 4, 1.0)
+        >>> optimizer.step()
+        >>> scheduler.step()
+        >>> optimizer.get_learning_rate()
+        0.25
     """
 
     def __init__(
@@ -104,6 +128,7 @@ class LinearLRScheduler:
         self.step()
 
     def step(self) -> None:
+        """Call it after the optimizer's `step`."""
         t = self._optimizer._group.step
         if t < self._peak:
             share = t / self._peak

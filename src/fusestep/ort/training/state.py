@@ -108,6 +108,12 @@ class CheckpointState:
     Attributes:
         parameters: By name, each with `data`, `grad` and `requires_grad`. Assign arrays to them.
         properties: By name: int64, float32 or string values, which are saved with the rest.
+
+    Example:
+        >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
+        >>> state.properties["epoch"] = 3
+        >>> dict(state.properties)
+        {'epoch': 3}
     """
 
     def __init__(self, state: Contents) -> None:
