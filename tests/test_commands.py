@@ -21,7 +21,7 @@ def test_check_passes(backend, capsys):
     with torch.device("cpu"):
         assert main(["check", "--backend", backend]) == 0
     output = capsys.readouterr().out
-    assert "34 of 34 checks passed" in output
+    assert "35 of 35 checks passed" in output
     chosen = "bfloat16" if gemms.HAS_BFLOAT16_HARDWARE else "float32"
     assert torch.cuda.is_available() or f"bfloat16 heads take {chosen} GEMMs" in output
 
@@ -41,7 +41,7 @@ def test_bench_runs_every_kind_of_case(capsys, tmp_path):
     plot = ["--plot", str(tmp_path / "plot.png")] if importlib.util.find_spec("matplotlib") else []
     assert main([*TINY, *names, *plot, "--json"]) == 0
     records = {record["case"]: record for record in json.loads(capsys.readouterr().out)["cases"]}
-    assert len(records) == 12
+    assert len(records) == 14
     ours = records["loss 2048x32000 bfloat16"]["contenders"]["fusestep"]
     assert ours["peak_bytes"] == pytest.approx(8 * 32000 * 2, rel=0.01)
     assert ours["gigabytes_per_second"] * ours["seconds"] == pytest.approx(

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -16,13 +17,24 @@ def private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
+def defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield from [node.attr] * (ast.unparse(node.value) == "self")
+
+
 def test_no_other_module_uses_one():
-    trees = {path: ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py")}
+    paths = [path for path in (ROOT / "src").rglob("*.py") if path.name != "_torch.py"]
+    trees = {path: ast.parse(path.read_text()) for path in paths}
+    own_in_folder = defaultdict(set)
+    for path, tree in trees.items():
+        own_in_folder[path.parent].update(defined_in(tree))
     found = []
     for path, tree in trees.items():
-        nodes = list(ast.walk(tree))
-        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        for node in nodes if path.name != "_torch.py" else ():
+        own = own_in_folder[path.parent]
+        for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 names = {node.attr} - own - NAMED_TUPLE - OTHER_LIBRARIES
             elif isinstance(node, ast.Import | ast.ImportFrom) and " torch" in ast.unparse(node):

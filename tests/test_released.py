@@ -40,8 +40,10 @@ def test_loss_modules_and_their_stats():
 
 
 def test_a_patched_model_is_still_patched():
-    from tests.hf.models import batch
+    from tests.hf.models import batch, transformers
 
+    if not hasattr(transformers.models.gemma2.modeling_gemma2, "Gemma2TextScaledWordEmbedding"):
+        pytest.skip("the pickle names a class that this transformers does not have yet")
     saved = load("patched_model")
     outputs = saved["model"](**batch())
     assert outputs.logits is None

@@ -1,6 +1,7 @@
 """`fusestep check`: each kernel against torch's own operations in float64."""
 
 import functools
+import math
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -26,7 +27,8 @@ from .loss import (
 from .loss.linear.gemms import PROCESSOR, default_gemm_dtype
 from .optim import AdamW
 
-Pairs = list[tuple[Tensor, Tensor]]  # found, and expected in float64
+Pairs = list[tuple[Any, ...]]  # found; expected, in float64; and perhaps the relative error allowed
+CODE_STEP = 1 / 8  # of an 8-bit moment, which has 3 bits of mantissa
 ALLOWED_ULPS = {2: 1, 4: 16, 8: 16}  # by element size: 16-bit results are rounded just once
 
 
@@ -151,7 +153,10 @@ def _adam(dtype: torch.dtype) -> Pairs:
         for p, w in zip(params, wide, strict=True):
             p.grad = torch.randn_like(p)
             w.grad = p.grad.to(torch.float64, copy=True)
-        norm = torch.nn.utils.clip_grad_norm_(wide, 1.0)
+        # torch's own norm is off by more than a float64 result may be.
+        squares = torch.cat([p.grad for p in wide if p.grad is not None]).square()
+        norm = squares.new_tensor(math.sqrt(math.fsum(squares.tolist())))
+        torch.nn.utils.clip_grads_with_norm_(wide, 1.0, norm)
         ours.step()
         exact.step()
     assert ours.grad_norm is not None
@@ -160,6 +165,25 @@ def _adam(dtype: torch.dtype) -> Pairs:
         for key in ("exp_avg", "exp_avg_sq")
     ]
     return [(ours.grad_norm, norm), *zip(params, wide, strict=True), *moments]
+
+
+def _lean_adam() -> Pairs:
+    """Each step starts from the state that the last one left, so no rounding adds up."""
+    param, pairs = torch.randn(41, 103).bfloat16(), Pairs()
+    ours = AdamW([param], 0.1, weight_update="split", state_dtype="8bit")
+    for _ in range(3):
+        state = {key: value.double() for key, value in ours.full_precision_state(param).items()}
+        wide = state.pop("master")
+        exact = torch.optim.AdamW([wide], 0.1)
+        exact.state[wide] = state | {"step": state["step"].cpu()}
+        param.grad = torch.randn_like(param)
+        wide.grad = param.grad.double()
+        ours.step()
+        exact.step()
+        found = ours.full_precision_state(param)
+        pairs += [(found["master"], wide), (param.clone(), wide)]
+        pairs += [(found[key], state[key], CODE_STEP) for key in ("exp_avg", "exp_avg_sq")]
+    return pairs
 
 
 def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
@@ -180,13 +204,15 @@ def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
     for name, check in (kinds | usual_dtypes_only).items():
         for dtype in FLOAT_DTYPES if name in kinds else (torch.float32, torch.bfloat16):
             yield f"{name}, {str(dtype).removeprefix('torch.')}", functools.partial(check, dtype)
+    yield "Adam, split master and 8-bit moments", _lean_adam
 
 
 def _worst_share(pairs: Pairs) -> float:
     """The largest error, as a share of what is allowed. NaN counts as infinite."""
     shares = []
-    for found, expected in pairs:
-        allowed = ALLOWED_ULPS[found.element_size()] * torch.finfo(found.dtype).eps
+    for found, expected, *given in pairs:
+        usual = ALLOWED_ULPS[found.element_size()] * torch.finfo(found.dtype).eps
+        allowed = given[0] if given else usual
         shares.append((found - expected).abs().max() / (allowed * expected.abs().max()))
     return torch.stack(shares).nan_to_num(torch.inf, torch.inf).max().item()
 

@@ -25,6 +25,8 @@ FUSED = {
 
 @pytest.mark.parametrize("name", FUSED)
 def test_fused(name):
+    if not hasattr(transformers, name):
+        pytest.skip("it is newer than this transformers")
     assert compare(FUSED[name], name).outcome == "fused"
 
 

@@ -139,7 +139,8 @@ def test_compiles(family, training):
     """The graph breaks at `nn.CrossEntropyLoss`, which the compiler will not let us override."""
     torch.compiler.reset()
     model, eager = (patched(tiny(family).train(training), z_loss=0.1) for _ in range(2))
-    options = {"backend": "aot_eager", "fullgraph": family == "gemma2"}
+    is_whole = family == "gemma2" and torch.__version__ >= "2.13"
+    options = {"backend": "aot_eager", "fullgraph": is_whole}
     if training:
         model.compile(**options)
     else:

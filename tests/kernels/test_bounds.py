@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+from llvmlite.binding import llvm_version_info
 
 from tests.helpers import DTYPES, run_python
 
@@ -37,6 +38,8 @@ TENSOR_LOAD = re.compile(r"vmov(?:up[sd]|dqu\d*)\s+[-\d]*\((?!%rsp).*\), %[xyz]m
 @pytest.mark.parametrize("processor", ["znver4", "sapphirerapids"])
 def test_tails_keep_their_masks_in_the_assembly(processor):
     """This needs no such processor. #APP marks the barrier that follows each tail's load."""
+    if processor == "znver4" and llvm_version_info < (16,):
+        pytest.skip("this numba's LLVM does not know it")
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "+fma,+f16c"}
     kernels = run_python(PRINT_ASSEMBLY, **target).stdout.split("\f")[:-1]
     assert len(kernels) == 12

@@ -50,6 +50,7 @@ def test_the_choice(monkeypatch, operand_dtypes, hardware, dtype, autocast, aske
     assert operand_dtypes == {expected}
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu, "get_capabilities"), reason="torch 2.10 cannot tell")
 def test_hardware_is_recognised():
     info = Path("/proc/cpuinfo")
     if not info.exists():

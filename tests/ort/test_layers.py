@@ -42,7 +42,8 @@ def check(forward, backward, opset=19, constants=None, **shapes):
         run([forward], ["y"], feeds, np.float32, session)
         for session in (ort.Session, onnxruntime.InferenceSession)
     )
-    np.testing.assert_allclose(y, expected, 1e-5, 1e-5, strict=True)
+    assert (y.shape, y.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(y, expected, 1e-5, 1e-5)
     dy = RANDOM.normal(size=y.shape)
     for name in (output[1:] for output in backward.output):
         (grad,) = run([forward, backward], [f"d{name}"], feeds | {"y_grad": dy})

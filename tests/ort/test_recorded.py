@@ -27,7 +27,8 @@ def assert_reproduces(case, found):
     if case["name"] == "edge_dense_masked_class":  # ONNX Runtime takes 0 * -inf for NaN
         label = decode(case["inputs"]["label"])
         assert np.isnan(expected["loss"])
-        expected["loss"] = -(label[label > 0] * expected["log_prob"][label > 0]).sum() / len(label)
+        total = -(label[label > 0] * expected["log_prob"][label > 0]).sum()
+        expected["loss"] = total / np.float32(len(label))
     for name, want in expected.items():
         got = found[name]
         for a, b in zip(*((got, want) if isinstance(want, list) else ([got], [want])), strict=True):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from fusestep import ort
 
@@ -108,7 +109,12 @@ def test_mixed_precision_scale():
     inputs = [np.float32(2**-10), np.array([[2**20]], "f"), np.array([2048, 1024], "e")]
     a, b = run("MixedPrecisionScale", inputs, ["a", "b"], to=onnx.TensorProto.FLOAT16)
     assert (a.dtype, a.tolist(), b.tolist()) == (np.float16, [[1024]], [2, 1])
-    (fused,) = run("MixedPrecisionScale", inputs, to=onnx.TensorProto.BFLOAT16, fuse_outputs=1)
+    options = {"to": onnx.TensorProto.BFLOAT16, "fuse_outputs": 1}
+    if Version(onnx.__version__) < Version("1.19"):
+        with pytest.raises(NotImplementedError, match=r"bfloat16, which needs onnx 1\.19"):
+            run("MixedPrecisionScale", inputs, **options)
+        return
+    (fused,) = run("MixedPrecisionScale", inputs, **options)
     assert (fused.dtype.name, fused.astype("f").tolist()) == ("bfloat16", [1024, 2, 1])
 
 

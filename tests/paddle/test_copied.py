@@ -97,7 +97,9 @@ def test_the_layer_and_its_conversion_are_paddles_and_paddles_tensors_are_named(
             for layer in (ours, converted["CrossEntropyLoss"](weight)):
                 assert not layer.state_dict()
                 for a, b in zip(run(torch.tensor, layer, label), expected, strict=True):
-                    np.testing.assert_allclose(a, b, 1e-12, 1e-13, err_msg=call, strict=True)
+                    assert np.shape(a) == np.shape(b), call
+                    assert np.asarray(a).dtype == np.asarray(b).dtype, call
+                    np.testing.assert_allclose(a, b, 1e-12, 1e-13, err_msg=call)
 
         theirs, mine = paddle.to_tensor(x), torch.tensor(x)
         for call in (

@@ -1,5 +1,6 @@
 """Drop-ins for `transformers.Trainer` and `Seq2SeqTrainer`."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -16,6 +17,9 @@ from .probe import probe
 from .trainer_optimizer import WithAdamW, checked_options, use_adamw
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "use_adamw"]
+
+# Earlier releases average a smoothed loss over each micro-batch alone.
+_SMOOTHS_BY_BATCH = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
 
 
 class Trainer(WithAdamW):
@@ -116,7 +120,8 @@ class Trainer(WithAdamW):
                 )
             return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
 
-        loss = Smoothed(inputs["labels"], shift, self.label_smoother.epsilon, num_items_in_batch)
+        normalizer = num_items_in_batch if _SMOOTHS_BY_BATCH else None
+        loss = Smoothed(inputs["labels"], shift, self.label_smoother.epsilon, normalizer)
         with wishing(self.model, smoothed=loss), overridden(self, "label_smoother", smoother):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 

@@ -55,6 +55,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         self._unscales = bool(defaults["fused"]) or float16
         self._slots: dict[int, Slot | None] = {}  # by the parameter's position
         self._last = StepDecision()
+        self._in_backward = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_unscales": self._unscales, "_last": self._last}
@@ -62,6 +63,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_zero", None)
+        self.__dict__.setdefault("_in_backward", False)
         self._slots = {}
         for group in (self.defaults, *self.param_groups):
             group[VERSION_KEY] = FORMAT_VERSION

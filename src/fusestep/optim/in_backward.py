@@ -32,7 +32,7 @@ class StepInBackward(TorchFunctionMode):
         self._stepped: set[int] = set()  # positions
 
     def __enter__(self) -> "StepInBackward":
-        if getattr(self._optimizer, "_in_backward", False):
+        if self._optimizer._in_backward:
             raise RuntimeError("step_in_backward is open already: expected one block at a time")
         _require_steps_apart(self._optimizer)
         self._optimizer._in_backward = True

@@ -29,6 +29,22 @@ def checked_feed(label: str, feed: Any, declared: onnx.TypeProto) -> Any:
     return array
 
 
+def _require_real_bfloat16(graph: Any) -> None:
+    """Before 1.19, onnx holds bfloat16 as integers, and its operators compute with those."""
+    bfloat16 = onnx.TensorProto.BFLOAT16
+    if onnx.helper.tensor_dtype_to_np_dtype(bfloat16).name == "bfloat16":
+        return
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    types = {a.i if a.name in ("to", "dtype", "output_type") else a.t.data_type for a in attributes}
+    if isinstance(graph, onnx.GraphProto):
+        types |= {tensor.data_type for tensor in graph.initializer}
+        types |= {value.type.tensor_type.elem_type for value in graph.input}
+    if bfloat16 in types:
+        raise NotImplementedError(
+            f"the graph uses bfloat16, which needs onnx 1.19 or later, not {onnx.__version__}"
+        )
+
+
 def _copied(value: Any) -> Any:
     return [_copied(item) for item in value] if isinstance(value, list) else np.array(value)
 
@@ -66,9 +82,10 @@ class Evaluator(ReferenceEvaluator):
         self, proto: Any, *args: Any, views_stay_valid: bool = False, **options: Any
     ) -> None:
         proto = copy.deepcopy(proto) if isinstance(proto, onnx.ModelProto) else proto
-        nodes = getattr(proto, "graph", proto).node
-        with_pooled_inputs(nodes)
-        for node in nodes:
+        graph = getattr(proto, "graph", proto)
+        _require_real_bfloat16(graph)
+        with_pooled_inputs(graph.node)
+        for node in graph.node:
             if (node.domain, node.op_type) in OPERATORS:
                 # The evaluator would store an output named "" as the value of every absent input.
                 node.output[:] = [name or UNWANTED for name in node.output]

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
 from ..contract import AdamEntry
-from .maths import divide, narrow, sqrt, widen
+from .maths import divide, expm1, narrow, sqrt, widen
 from .packing import decode, encode, join_weight, low_half
 from .tensor_lists import Elements, find_piece, fold_piece, load, store, visit_blocks
 
@@ -112,8 +112,8 @@ def prepare_kernel(
     decay = rate * weight_decay
     epsilon = one * eps
     if RULE.bias_correction:
-        second = tl.sqrt(1.0 - tl.exp(t * log_beta2))
-        rate *= second / (1.0 - tl.exp(t * log_beta1))
+        second = tl.sqrt(-expm1(t * log_beta2))
+        rate *= second / -expm1(t * log_beta1)
         if not RULE.raw_eps:
             epsilon *= second
     if RULE.decay_after:

@@ -112,7 +112,9 @@ def loss_forward(
     z = _transform(inputs, spec)
     softmax, target = softmax_of(z, spec.floor), _target(inputs, spec, z)
     loss, divisor = _reduce(softmax, target, spec, normalizer)
-    saved = torch.stack([x.reshape(-1) for x in (*softmax[:2], sum_last(target.spread))])
+    saved = torch.stack(
+        [x.reshape(-1) for x in (*(softmax.top, softmax.rest), sum_last(target.spread))]
+    )
     outputs = LossOutputs(loss, saved, divisor)
     if stats:
         entropy = softmax.entropy.squeeze(-1)

@@ -1,6 +1,6 @@
 """The logit transform and a softmax over the last axis, accurate for confident rows."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from ..contract import LogitTransform, LossSpec
 from .sums import sum_last
 
 
-class Softmax(NamedTuple):
+@dataclass  # torch 2.10 cannot compile the properties of a NamedTuple
+class Softmax:
     top: Tensor
     rest: Tensor
     depth: Tensor  # z - top

@@ -9,8 +9,9 @@ import torch
 from ...contract import BLOCK, MOMENTS, AdamEntry
 from ...noise import noise_bits, noise_key
 from ..jobs import PIECE, AdamJob, AdamVariant
-from ..simd.access import HALF_UP, PAIRABLE, Span, element, lane_order, narrow, widen, working_type
+from ..simd.access import Span, element
 from ..simd.binding import inlined
+from ..simd.conversion import HALF_UP, PAIRABLE, lane_order, narrow, widen, working_type
 from ..simd.vector import F64, I32, Vec, branch, call, fma, maximum, sqrt, where
 from .common import claim_block, first_piece, job_reader, read_entry, tensor_holding
 from .packing import decode, encode, join_weight

@@ -21,17 +21,8 @@ from llvmlite import ir
 from ...contract import working_dtype
 from ...tensors.layout import Strides
 from ..jobs import LossJob, LossVariant
-from ..simd.access import (
-    HALF_UP,
-    Pieces,
-    Span,
-    element,
-    elements_by_lane,
-    finish_streaming,
-    gather,
-    lane_order,
-    working_type,
-)
+from ..simd.access import Pieces, Span, element, finish_streaming, gather
+from ..simd.conversion import HALF_UP, elements_by_lane, lane_order, working_type
 from ..simd.maths import tanh_and_slope
 from ..simd.vector import (
     F64,

@@ -7,13 +7,17 @@ import torch
 from llvmlite import ir
 
 from ...tensors.pages import CACHE_LINE
-from .target import converts_float16, is_x86
+from .conversion import (
+    STORED,
+    from_stored,
+    lane_order,
+    narrow,
+    to_stored,
+    widen,
+)
+from .target import is_x86
 from .vector import (
-    F16,
-    F32,
-    F64,
     I8,
-    I16,
     I32,
     I64,
     Operand,
@@ -21,107 +25,14 @@ from .vector import (
     bits_of,
     branch,
     builder,
-    call,
     call_llvm,
     concatenate,
     from_lanes,
-    halves,
     iota,
     mangled,
     minimum,
     where,
 )
-
-# As noise, this rounds bfloat16 to nearest with ties away from 0, in half the instructions.
-HALF_UP = 0x8000
-PAIRABLE = {torch.bfloat16, torch.int16, torch.uint8}
-_STORED = {
-    torch.float32: F32,
-    torch.float64: F64,
-    torch.bfloat16: I16,
-    torch.float16: I16,
-    torch.int64: I64,
-    torch.int16: I16,
-    torch.uint8: I8,
-}
-
-
-def working_type(dtype: torch.dtype) -> ir.Type:
-    return F64 if dtype is torch.float64 else F32
-
-
-def widen(stored: Vec, dtype: torch.dtype) -> Vec:
-    if dtype is torch.bfloat16:
-        return (stored.zero_extend(I32) << 16).view(F32)
-    if dtype in (torch.uint8, torch.int16):
-        return stored.to(I32) if dtype.is_signed else stored.zero_extend(I32)
-    if dtype is not torch.float16:
-        return stored
-    if converts_float16():
-        return stored.view(F16).to(F32)
-    bits = stored.zero_extend(I32)
-    magnitude = (bits & 0x7FFF) << 13
-    finite = (magnitude.view(F32) * 2.0**112).view(I32)  # re-biases, subnormals included
-    special = magnitude | 0x7F800000
-    return (where(magnitude >= 0x7C00 << 13, special, finite) | (bits & 0x8000) << 16).view(F32)
-
-
-def _round_to_high_half(x: Vec, noise: "Operand | None") -> Vec:
-    """The bits of a float32, whose high half is then the rounded bfloat16."""
-    # The clamps keep the carry out of a NaN's sign. Arithmetic's NaNs are quiet, and survive.
-    bits = call("umin", call("smin", x.to(F32).view(I32), 0x7FFF0000), 0xFFFF0000)
-    return bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise)
-
-
-def _widen_pairs(stored: Vec, dtype: torch.dtype) -> Vec:
-    if dtype is torch.uint8:
-        pairs = stored.view(I16, stored.lanes // 2).zero_extend(I32)
-        return concatenate([pairs & 0xFF, pairs >> 8])
-    pairs = stored.view(I32, stored.lanes // 2)
-    high = concatenate([pairs << 16, pairs & 0xFFFF0000])
-    return high.view(F32) if dtype is torch.bfloat16 else (high >> 16).to(I16).to(I32)
-
-
-def _narrow_pairs(x: Vec, dtype: torch.dtype, noise: "Operand | None") -> Vec:
-    if dtype is torch.uint8:
-        even, odd = halves(x)
-        return (even | odd << 8).to(I16).view(I8, x.lanes)
-    even, odd = halves(_round_to_high_half(x, noise) if dtype is torch.bfloat16 else x << 16)
-    return ((even >> 16) | (odd & 0xFFFF0000)).view(I16, x.lanes)
-
-
-def elements_by_lane(lanes: int, paired: bool) -> list[int]:
-    return [*range(0, lanes, 2), *range(1, lanes, 2)] if paired else list(range(lanes))
-
-
-def lane_order(lanes: int, paired: bool, element: ir.Type = I32) -> Vec:
-    """Which element each lane holds."""
-    return iota(lanes, element).shuffle(elements_by_lane(lanes, paired))
-
-
-def narrow(x: Vec, dtype: torch.dtype, noise: "Operand | None" = None) -> Vec:
-    """Round to nearest even; or, for bfloat16 with 16 bits of `noise`, at random."""
-    if dtype not in (torch.bfloat16, torch.float16):
-        return x.to(_STORED[dtype])
-    x = x.to(F32)
-    bits = x.view(I32)
-    if dtype is torch.bfloat16:
-        return (_round_to_high_half(x, noise) >> 16).to(I16)
-    if converts_float16():
-        return x.to(F16).view(I16)
-    magnitude = bits & 0x7FFFFFFF
-    normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
-    subnormal = (magnitude.view(F32) + 0.5).view(I32) - 0x3F000000  # the adder does the rounding
-    finite = where(magnitude < 113 << 23, subnormal, minimum(normal, 0x7C00))
-    return (where(x != x, 0x7E00, finite) | ((bits >> 16) & 0x8000)).to(I16)
-
-
-def _from_stored(stored: Vec, dtype: torch.dtype, paired: bool) -> Vec:
-    return _widen_pairs(stored, dtype) if paired else widen(stored, dtype)
-
-
-def _to_stored(x: Vec, dtype: torch.dtype, paired: bool, noise: "Operand | None" = None) -> Vec:
-    return _narrow_pairs(x, dtype, noise) if paired else narrow(x, dtype, noise)
 
 
 def _pointer(address: Vec, to: ir.Type, lane: int = 0) -> ir.Value:
@@ -158,7 +69,7 @@ class Span(NamedTuple):
 
     def load(self) -> Vec:
         """The lanes past `present` hold anything."""
-        stored = _STORED[self.dtype]
+        stored = STORED[self.dtype]
         vector = ir.VectorType(stored, self.lanes)
         if self.stride is not None:
             lanes = [builder().load(_pointer(a, stored), align=1) for a in self._lane_addresses()]
@@ -170,11 +81,11 @@ class Span(NamedTuple):
             return _opaque(call_llvm(name, vector, pointer, I32(1), self._mask(), vector(None)))
 
         loaded = self._whole_or(lambda: Vec(builder().load(pointer, align=1)), tail)
-        return _from_stored(loaded, self.dtype, self.paired)
+        return from_stored(loaded, self.dtype, self.paired)
 
     def store(self, x: Vec, noise: "Operand | None" = None) -> None:
         x = x.broadcast(self.lanes)
-        stored = _to_stored(x, self.dtype, self.paired, noise)
+        stored = to_stored(x, self.dtype, self.paired, noise)
         if self.stride is not None:
             # Lanes past `present` land on the last real element, which is written after them.
             for lane, address in reversed(list(enumerate(self._lane_addresses()))):
@@ -237,19 +148,19 @@ class Pieces(NamedTuple):
 
     def load(self) -> Vec:
         whole = concatenate([Vec(builder().load(pointer, align=1)) for pointer in self._pointers()])
-        return _from_stored(whole, self.dtype, self.paired)
+        return from_stored(whole, self.dtype, self.paired)
 
     def store(self, x: Vec, noise: "Operand | None" = None) -> None:
         """Where a row comes twice, its first piece stays."""
         x = x.broadcast(len(self.rows) * self.width)
-        whole = _to_stored(x, self.dtype, self.paired, noise)
+        whole = to_stored(x, self.dtype, self.paired, noise)
         for index, pointer in reversed(list(enumerate(self._pointers()))):
             piece = whole.shuffle(list(range(index * self.width, (index + 1) * self.width)))
             builder().store(piece.value, pointer, align=1)
 
     def _pointers(self) -> list[ir.Value]:
         # Indexed, not added: LLVM would otherwise redo each row's sum in the inner loop.
-        stored = _STORED[self.dtype]
+        stored = STORED[self.dtype]
         piece = ir.VectorType(stored, self.width).as_pointer()
         firsts = (builder().gep(_pointer(row, stored), [self.first.lane()]) for row in self.rows)
         return [builder().bitcast(first, piece) for first in firsts]
@@ -261,7 +172,7 @@ def element(dtype: torch.dtype, base: Vec, index: Operand = 0) -> Span:
 
 
 def gather(dtype: torch.dtype, base: Vec, indices: Vec) -> Vec:
-    first = _pointer(base, _STORED[dtype])
+    first = _pointer(base, STORED[dtype])
     pointers = (builder().gep(first, [indices.lane(lane)]) for lane in range(indices.lanes))
     return widen(from_lanes([builder().load(p, align=1) for p in pointers]), dtype)
 
