@@ -105,17 +105,20 @@ class Logits:
         return _apply("add_", operator.iadd, (self, other), {})
 
 
-def _operator(name: str, function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:  # torch 2.10 cannot keep the builtin across a graph break
+        return getattr(operator, name)(*args)
+
     return lambda *args: _apply(name, function, args[::-1] if reflected else args, {})
 
 
 for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
-    setattr(Logits, f"__{_name}__", _operator(_name, getattr(operator, _name), False))
-    setattr(Logits, f"__r{_name}__", _operator(_name, getattr(operator, _name), True))
+    setattr(Logits, f"__{_name}__", _operator(_name))
+    setattr(Logits, f"__r{_name}__", _operator(_name, reflected=True))
 for _name in ("isub", "imul", "itruediv", "neg", "abs", "getitem", "setitem"):
-    setattr(Logits, f"__{_name}__", _operator(_name, getattr(operator, _name), False))
+    setattr(Logits, f"__{_name}__", _operator(_name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Logits, f"__{_name}__", _operator(_name, getattr(operator, _name), False))
+    setattr(Logits, f"__{_name}__", _operator(_name))
 
 
 def replaced(value: Any, change: Callable[[Logits], Any]) -> Any:
