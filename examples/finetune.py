@@ -52,9 +52,9 @@ class Run:
 
     def __init__(self, side: str, options: argparse.Namespace) -> None:
         self.side, self.device, self.task = side, options.device, task_of(options.model)
-        # torch's AdamW loses small updates to bfloat16 weights, so stock uses autocast instead.
-        self.autocast = options.bfloat16 and side == "stock"
-        dtype = torch.bfloat16 if options.bfloat16 and side != "stock" else torch.float32
+        # torch's AdamW would lose small updates to bfloat16 weights, so only "lean" has them.
+        self.autocast = options.bfloat16 and side in ("stock", "fusestep")
+        dtype = torch.bfloat16 if options.bfloat16 and side == "lean" else torch.float32
         kind = getattr(quiet_transformers(), f"AutoModelFor{self.task}")
         self.model = kind.from_pretrained(
             options.model, dtype=torch.float64 if side == "float64" else dtype
@@ -214,7 +214,7 @@ def main() -> int:
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
-        "--bfloat16", action="store_true", help="mixed precision, for hardware that has it"
+        "--bfloat16", action="store_true", help='autocast, and bfloat16 weights for "lean"'
     )
     parser.add_argument(
         "--float64", action="store_true", help="add a stock float64 run, as a referee"
