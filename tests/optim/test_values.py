@@ -1,6 +1,7 @@
 """The optimizer's numbers, on every back end."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from fusestep._kernels import use_backend
 from tests.helpers import DTYPES, assert_ulps, working
 
 pytestmark = pytest.mark.usefixtures("backend")
+BF16 = torch.bfloat16
 
 
 def parameters(shapes, dtype=torch.float32):
@@ -168,11 +170,25 @@ def test_clipping_survives_huge_gradients_and_leaves_them_alone():
     torch.testing.assert_close(optimizer.state[param]["exp_avg"], torch.full((4,), 0.05))
 
 
-def test_an_infinite_weight_stays_infinite_without_decay():
-    param = torch.tensor([-math.inf, 1.0], requires_grad=True)
-    param.grad = torch.tensor([0.0, 1.0])
-    fusestep.Adam([param]).step()
-    assert param[0] == -math.inf
+@pytest.mark.parametrize("weight_decay", [0, 0.01])
+@pytest.mark.parametrize(
+    ("dtype", "weight_update"),
+    [*((dtype, "master") for dtype in DTYPES), (BF16, "split"), (BF16, "stochastic")],
+    ids=str,
+)
+def test_an_infinite_weight_stays_infinite(dtype, weight_update, weight_decay):
+    """A bias of -inf bans a class."""
+    start = torch.tensor([-math.inf, math.inf, 1.0], dtype=dtype).repeat(11)
+    ours, theirs = start.clone(), start.double().clone()
+    for kind, param in [
+        (partial(fusestep.AdamW, weight_update=weight_update), ours),
+        (torch.optim.AdamW, theirs),
+    ]:
+        param.grad = torch.tensor([0.0, 1.0, 1.0]).repeat(11).to(param.dtype)
+        optimizer = kind([param], 0.125, (0.5, 0.75), weight_decay=weight_decay)
+        optimizer.step()
+        optimizer.step()
+    assert_ulps(ours, theirs, 2)
 
 
 def stochastic_step(params, lr=1e-3, **options):

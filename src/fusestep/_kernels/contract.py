@@ -160,6 +160,8 @@ class AdamSpec(NamedTuple):
     A = 1 - beta1^t                          B = 1 - beta2^t
     u = lr * sqrt(B) / A * m / (sqrt(v) + eps * (1 if raw_eps else sqrt(B)))
     delta = -u - lr * weight_decay * (w - u if decay_after else w)
+
+    An infinite weight does not decay, so it stays infinite.
     """
 
     lr: float | Tensor

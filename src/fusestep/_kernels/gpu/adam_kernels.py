@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
 from ..contract import AdamEntry
-from .maths import divide, expm1, narrow, sqrt, widen
+from .maths import INF, divide, expm1, narrow, sqrt, widen
 from .packing import decode, encode, join_weight, low_half
 from .tensor_lists import Elements, find_piece, fold_piece, load, store, visit_blocks
 
@@ -153,7 +153,8 @@ def _update(
         peak = widen(_read_moment(at.peak, 2, at, blocks, elements, VECTOR), REAL)
         peak = tl.where(v < peak, peak, v)
     decrement = divide(c.rate * m, sqrt(peak) + c.eps)
-    decrement = tl.where(c.decay == 0, decrement, decrement + c.decay * w)
+    # An infinite weight does not decay: subtracting a share of it would give NaN.
+    decrement = tl.where(tl.abs(w) < INF, decrement + c.decay * w, decrement)
 
     w_noise, m_noise, v_noise = None, None, None
     if RULE.stochastic:

@@ -108,9 +108,9 @@ def adam(
         eps = spec.eps * (1.0 if spec.raw_eps else second)
         decrement = (lr * second / first * m / (peak.sqrt() + eps)).to(dtype)
         if spec.weight_decay:
-            decrement = decrement + (lr * spec.weight_decay).to(dtype) * (
-                w - decrement if spec.decay_after else w
-            )
+            # An infinite weight does not decay: subtracting a share of it would give NaN.
+            decaying = torch.where(w.isfinite(), w - decrement if spec.decay_after else w, 0)
+            decrement = decrement + (lr * spec.weight_decay).to(dtype) * decaying
 
         w_noise, m_noise, v_noise = _noise(tensors.weight, AdamEntry(*entry), spec.seed, t)
         _store_moment(tensors, "exp_avg", m, skip, m_noise)

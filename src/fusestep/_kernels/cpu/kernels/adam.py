@@ -1,5 +1,6 @@
 """Adam: each element of each tensor is read once and written once."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -87,7 +88,8 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         v = fma(load("exp_avg_sq"), job.beta2, g * (1.0 - job.beta2) * g)
         peak = v if dtypes.max_exp_avg_sq is None else maximum(v, load("max_exp_avg_sq"))
         u = constants.rate * m / (sqrt(peak) + constants.eps)
-        decrement = branch(job.weight_decay != 0, lambda: fma(w, constants.decay, u), lambda: u)
+        # An infinite weight does not decay: subtracting a share of it would give NaN.
+        decrement = where(abs(w) < math.inf, fma(w, constants.decay, u), u)
 
         w_noise = m_noise = v_noise = None
         if variant.stochastic:
