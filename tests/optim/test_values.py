@@ -254,3 +254,16 @@ def test_a_bfloat16_second_moment_decays():
         optimizer.step()
     ratio = optimizer.state[param]["exp_avg_sq"].double().mean() / start
     assert ratio.item() == pytest.approx(0.999**20, abs=1e-3)
+
+
+def test_an_optimizer_that_is_built_anew_does_not_repeat_its_noise(backend):
+    """Each step is a twentieth of the gap between two weights, so ten would move few of them."""
+    param, lr, steps = ones(2000), 2**-8 / 20, 30 if backend == "gpu" else 200
+    for step in range(steps):
+        if step % 10 == 0:
+            optimizer = fusestep.Adam([param], lr, (0.0, 0.0), weight_update="stochastic")
+        param.grad = (torch.rand(2000) + 0.5).to(BF16)
+        optimizer.step()
+    gaps = (1 - param.detach().double()) * 2**8  # binomial, if the noise is new at every step
+    assert gaps.mean() == pytest.approx(steps / 20, rel=0.06)
+    assert gaps.var() == pytest.approx(steps / 20 * 0.95, rel=0.15)

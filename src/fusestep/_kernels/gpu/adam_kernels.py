@@ -70,9 +70,9 @@ def _mix(x: tensor) -> tensor:
 
 
 @triton.jit
-def _noise_bits(key: tensor, element: tensor) -> tuple[tensor, tensor, tensor]:
+def _noise_bits(key: tensor, element: tensor, gradient: tensor) -> tuple[tensor, tensor, tensor]:
     x = element + key
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) ^ _mix(key)
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) ^ _mix(key) ^ gradient
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x >> 16, (x ^ (x >> 16)) & 0xFFFF, (x * 0x2C1B3C6D) >> 16
 
@@ -135,7 +135,8 @@ def _update(
     at, c = context
     REAL: constexpr = c.rate.dtype
     w = widen(load(at.w, elements, VECTOR), REAL)
-    g = widen(load(at.g, elements, VECTOR), REAL) * c.grad_factor
+    grad = widen(load(at.g, elements, VECTOR), REAL)
+    g = grad * c.grad_factor
     m = widen(_read_moment(at.m, 0, at, blocks, elements, VECTOR), REAL)
     v = widen(_read_moment(at.v, 1, at, blocks, elements, VECTOR), REAL)
     if at.low is not None:
@@ -159,7 +160,8 @@ def _update(
     w_noise, m_noise, v_noise = None, None, None
     if RULE.stochastic:
         element = (c.first_element + elements.base).to(tl.uint32) + elements.index.to(tl.uint32)
-        w_noise, m_noise, v_noise = _noise_bits(c.noise_key, element)
+        bits = grad.to(tl.float32).to(tl.uint32, bitcast=True)
+        w_noise, m_noise, v_noise = _noise_bits(c.noise_key, element, bits)
     _write_moment(at.m, 0, at, blocks, elements, m, m_noise, VECTOR)
     _write_moment(at.v, 1, at, blocks, elements, v, v_noise, VECTOR)
     if at.peak is not None:

@@ -38,13 +38,16 @@ class _Unsigned:
         return _Unsigned(self.value >> other)
 
 
-def _noise(weight: Tensor, entry: AdamEntry, seed: int | None, t: Tensor) -> list[Tensor | None]:
+def _noise(
+    weight: Tensor, grad: Tensor, entry: AdamEntry, seed: int | None, t: Tensor
+) -> list[Tensor | None]:
     if seed is None:
         return [None] * 3
     order = torch.arange(weight.numel(), device=weight.device) + entry.first_element
     parts: list[Tensor | int] = [seed, seed >> 32, entry.stream, t.long()]
     key = noise_key(*map(_Unsigned, parts))
-    bits = noise_bits(key, _Unsigned(order.as_strided(weight.shape, weight.stride())))
+    element = _Unsigned(order.as_strided(weight.shape, weight.stride()))
+    bits = noise_bits(key, element, _Unsigned(grad.float().view(torch.int32).long()))
     return [part.value.int() for part in bits]
 
 
@@ -112,7 +115,7 @@ def adam(
             decaying = torch.where(w.isfinite(), w - decrement if spec.decay_after else w, 0)
             decrement = decrement + (lr * spec.weight_decay).to(dtype) * decaying
 
-        w_noise, m_noise, v_noise = _noise(tensors.weight, AdamEntry(*entry), spec.seed, t)
+        w_noise, m_noise, v_noise = _noise(tensors.weight, grad, AdamEntry(*entry), spec.seed, t)
         _store_moment(tensors, "exp_avg", m, skip, m_noise)
         _store_moment(tensors, "exp_avg_sq", v, skip, v_noise)
         if tensors.max_exp_avg_sq is not None:

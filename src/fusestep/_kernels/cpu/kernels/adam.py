@@ -13,7 +13,7 @@ from ..jobs import PIECE, AdamJob, AdamVariant
 from ..simd.access import Span, element
 from ..simd.binding import inlined
 from ..simd.conversion import HALF_UP, PAIRABLE, lane_order, narrow, widen, working_type
-from ..simd.vector import F64, I32, Vec, branch, call, fma, maximum, sqrt, where
+from ..simd.vector import F32, F64, I32, Vec, branch, call, fma, maximum, sqrt, where
 from .common import claim_block, first_piece, job_reader, read_entry, tensor_holding
 from .packing import decode, encode, join_weight
 
@@ -82,7 +82,8 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
             rounded = load("rounded")
             w = where(widen(narrow(w, dtypes.rounded), dtypes.rounded) == rounded, w, rounded)
         # Decay of 0 is skipped, not multiplied in, so that an infinite weight stays one.
-        plain = load("grad") * job.grad_factor
+        grad = load("grad")
+        plain = grad * job.grad_factor
         g = branch(job.l2 == 0, lambda: plain, lambda: fma(w, job.l2, plain))
         m = fma(load("exp_avg"), job.beta1, g * (1.0 - job.beta1))
         v = fma(load("exp_avg_sq"), job.beta2, g * (1.0 - job.beta2) * g)
@@ -94,7 +95,9 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         w_noise = m_noise = v_noise = None
         if variant.stochastic:
             index = lane_order(lanes, paired) + (entry.first_element + i)
-            w_noise, m_noise, v_noise = noise_bits(constants.noise_key, index)
+            w_noise, m_noise, v_noise = noise_bits(
+                constants.noise_key, index, grad.to(F32).view(I32)
+            )
         store_moment("exp_avg", m, m_noise)
         store_moment("exp_avg_sq", v, v_noise)
         if dtypes.max_exp_avg_sq is not None:
