@@ -2,9 +2,12 @@
 
 import copy
 import gc
+import mmap
 import os
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,6 +68,26 @@ def test_what_was_left_in_a_buffer_never_shows():
         del stale
         for loss in (fusestep.linear_cross_entropy(x, w, y), fusestep.cross_entropy(x @ w.T, y)):
             torch.testing.assert_close(torch.autograd.grad(loss, (x, w)), expected)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_small_tensors_that_are_kept_hold_about_their_own_size():
+    def filled(size, value):
+        return pages.new_buffer(torch.empty(0), (size,), torch.uint8).fill_(value)
+
+    start, kept = resident_bytes(), []
+    for value in range(20):
+        filled(32 * MIB, 255)
+        kept.append(filled(2 * MIB + 50_000, value))
+    own = sum(tensor.nbytes for tensor in kept)
+    assert resident_bytes() - start < own + 40 * MIB
+    fusestep.release_buffers()
+    assert resident_bytes() - start < 1.2 * own
+    assert all(tensor.min() == tensor.max() == value for value, tensor in enumerate(kept))
 
 
 def test_the_limit_bounds_what_is_kept():

@@ -3,6 +3,9 @@
 A region is lent to torch as a Python buffer, and comes back when torch lets go of that: once no
 tensor, view or storage refers to it. The idle regions are in a dict that only single operations
 change, so there is no lock for a finalizer or a fork to find held.
+
+A tensor may be lent a region much larger than itself, and then be kept for long. So before the pool
+takes fresh memory, it gives the system the spare pages of every region that is on loan.
 """
 
 import contextlib
@@ -19,11 +22,12 @@ from torch import Tensor
 
 CACHE_LINE, HUGE_PAGE = 64, 2 << 20
 DEFAULT_LIMIT = 1 << 30
-LOOSEST_FIT = 8  # or a small, long-lived tensor could tie up a large region
+LOOSEST_FIT = 8  # a region serves tensors down to this fraction of its capacity
 
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 _limit = DEFAULT_LIMIT
 _idle: dict[int, "_Region"] = {}  # by id, the longest idle first
+_loans: dict[int, weakref.finalize] = {}  # by the region's id
 
 
 class _Region:
@@ -34,9 +38,20 @@ class _Region:
         self.start = -ctypes.addressof(ctypes.c_char.from_buffer(self.memory)) % HUGE_PAGE
         self.advise("MADV_HUGEPAGE", self.capacity)
 
-    def advise(self, advice: str, size: int) -> None:
+    def advise(self, advice: str, size: int, offset: int = 0) -> None:
         with contextlib.suppress(AttributeError, OSError):  # not every system takes it
-            self.memory.madvise(getattr(mmap, advice), self.start, size)
+            self.memory.madvise(getattr(mmap, advice), self.start + offset, size)
+
+    def shrink(self, size: int) -> int:
+        """Give the pages after the first `size` bytes to the system. Returns their bytes."""
+        kept = _rounded_up(size, mmap.PAGESIZE)
+        spare, self.touched = self.touched - kept, kept
+        self.advise("MADV_DONTNEED", spare, kept)
+        return spare
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def set_buffer_limit(max_bytes: int) -> int:
@@ -54,6 +69,7 @@ def set_buffer_limit(max_bytes: int) -> int:
         raise ValueError(f"max_bytes is {max_bytes!r}: expected an integer, at least 0")
     previous, _limit = _limit, max_bytes
     _trim(_limit)
+    _shrink_loans()
     return previous
 
 
@@ -65,7 +81,17 @@ def release_buffers() -> int:
         >>> release_buffers()
         0
     """
-    return _trim(0)
+    return _trim(0) + _shrink_loans()
+
+
+def _shrink_loans() -> int:
+    released = 0
+    for loan in _loans.copy().values():
+        # While this holds the lease, the region cannot come back and go to a larger tensor.
+        if details := loan.peek():
+            lease, _, (region,), _ = details
+            released += region.shrink(lease.nbytes)
+    return released
 
 
 def _trim(most: int) -> int:
@@ -87,10 +113,12 @@ def _take(size: int) -> _Region:
     for region in regions:
         if size // LOOSEST_FIT < region.capacity < size:  # outgrown
             _idle.pop(id(region), None)
+    _shrink_loans()
     return _Region(size)
 
 
 def _give_back(region: _Region) -> None:
+    _loans.pop(id(region), None)
     region.advise("MADV_FREE", region.touched)  # the system may take it if memory runs short
     _idle[id(region)] = region
     _trim(_limit)
@@ -102,7 +130,7 @@ if hasattr(os, "register_at_fork"):
 
 def _pooled(form: Tensor) -> Tensor:
     """`form` is dense, on the meta device."""
-    size = -(-form.nbytes // HUGE_PAGE) * HUGE_PAGE
+    size = _rounded_up(form.nbytes, HUGE_PAGE)
     try:
         region = _take(size)
     except OSError:  # torch may yet find the memory, or else it says so in its usual way
@@ -110,7 +138,8 @@ def _pooled(form: Tensor) -> Tensor:
         return torch.empty_like(form, device="cpu")
     region.touched = max(region.touched, size)
     lease = memoryview(region.memory)[region.start : region.start + form.nbytes]
-    weakref.finalize(lease, _give_back, region).atexit = False
+    _loans[id(region)] = loan = weakref.finalize(lease, _give_back, region)
+    loan.atexit = False
     flat = torch.frombuffer(lease, dtype=form.dtype)
     # Not a view, and no Python object for its storage: either would stop autograd adding in place.
     return flat.as_strided_(form.shape, form.stride())
@@ -137,7 +166,7 @@ def buffer_like(model: Tensor) -> Tensor:
 def with_huge_pages(fresh: Tensor) -> Tensor:
     """Advise the system about a dense tensor that is about to be written for the first time."""
     if type(fresh) is Tensor and fresh.nbytes >= 2 * HUGE_PAGE and fresh.is_cpu and _madvise:
-        start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+        start = _rounded_up(fresh.data_ptr(), HUGE_PAGE)
         stop = (fresh.data_ptr() + fresh.nbytes) // HUGE_PAGE * HUGE_PAGE
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
     return fresh
