@@ -69,6 +69,15 @@ not_compiled: Callable[[Function], Function] = getattr(
 )
 
 
+def compile_only_inlined(function: Callable[..., Any]) -> None:
+    """torch.compile may trace it as part of its caller, but will not compile it by itself.
+
+    That is for a mode's `__torch_function__`. Compiled by itself, it has no guard on which method
+    it was given, so the graph that was made for `abs` would also serve `neg`.
+    """
+    importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
+
+
 # Forward-mode AD is off only there. Assuming that we are makes a call raise, which is never wrong.
 _forward_ad_is_on: Callable[[], bool] = getattr(torch._C, "_is_fwd_grad_enabled", lambda: False)
 

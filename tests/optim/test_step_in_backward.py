@@ -105,6 +105,33 @@ def test_a_compiled_model():
     assert_same(train(model, True), train(model, False))
 
 
+@pytest.mark.parametrize("compiled", ["the block", "what is inside it"])
+def test_under_torch_compile_each_method_is_still_itself(compiled):
+    def loss_and_backward():
+        total = weight.sum()
+        for method in (torch.Tensor.abs, torch.Tensor.neg):
+            torch._dynamo.graph_break()  # in a loop, so this frame runs eagerly
+            total = method(total)
+        total.backward()
+        return total
+
+    def step(inside):
+        with optimizer.step_in_backward():
+            direct = weight.sum().abs().neg()
+            return direct, inside()
+
+    torch.compiler.reset()
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = fusestep.Adam([weight], 0.5)
+    for expected in (-2, -3):
+        if compiled == "the block":
+            losses = torch.compile(step, backend="aot_eager")(loss_and_backward)
+        else:
+            losses = step(torch.compile(loss_and_backward, backend="aot_eager"))
+        assert [loss.item() for loss in losses] == pytest.approx([expected] * 2)
+    assert weight.tolist() == pytest.approx([2, 2])
+
+
 def test_a_gradient_is_freed_before_the_next_layers_is_made():
     model, held = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(5))), []
     for param in model.parameters():

@@ -109,6 +109,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
                 self._write(self.param_groups, work, decision)
         return loss
 
+    @not_compiled
     def step_in_backward(self) -> AbstractContextManager[Any]:
         """A block whose `backward()` also does `step()` and `zero_grad()`, a parameter at a time.
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._dtensor import is_dtensor, local_part
 from .._kernels.tensors.memory import is_wrapper, require_disjoint
-from .._torch import flattened_by_fsdp, saved_factor
+from .._torch import compile_only_inlined, flattened_by_fsdp, not_compiled, saved_factor
 from .options import Group, shared_max_grad_norm
 
 _LOSS_ARITHMETIC = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
@@ -27,10 +27,12 @@ _LOSS_ARITHMETIC = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 class StepInBackward(TorchFunctionMode):
     def __init__(self, optimizer: Any) -> None:
         super().__init__()
+        compile_only_inlined(StepInBackward.__torch_function__)
         self._optimizer = optimizer
         self._has_run = False
         self._stepped: set[int] = set()  # positions
 
+    @not_compiled
     def __enter__(self) -> "StepInBackward":
         if self._optimizer._in_backward:
             raise RuntimeError("step_in_backward is open already: expected one block at a time")
@@ -39,6 +41,7 @@ class StepInBackward(TorchFunctionMode):
         self._has_run, self._stepped = False, set()
         return super().__enter__()
 
+    @not_compiled
     def __exit__(self, kind: Any, *details: Any) -> None:
         super().__exit__(kind, *details)
         self._optimizer._in_backward = False
@@ -49,17 +52,20 @@ class StepInBackward(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not Tensor.backward and func is not torch.autograd.backward:
             return func(*args, **(kwargs or {}))
+        return self._step_around(partial(func, *args, **(kwargs or {})), args[0])
+
+    @not_compiled
+    def _step_around(self, backward: Callable[[], None], losses: Any) -> None:
         if self._has_run:
             raise RuntimeError(
                 "a step_in_backward block takes one backward, and this is its second: add the "
                 "losses up, or run all but the last backward before the block"
             )
-        roots = [getattr(root, "grad_fn", None) for root in _listed(args[0])]
+        roots = [getattr(root, "grad_fn", None) for root in _listed(losses)]
         _require_no_loss_scale(roots)
         self._has_run = True
-        self._optimizer.step(partial(self._run, roots, partial(func, *args, **(kwargs or {}))))
+        self._optimizer.step(partial(self._run, roots, backward))
         self._optimizer.zero_grad()
-        return None
 
     def _run(self, roots: list[Any], backward: Callable[[], None]) -> None:
         # Its parameters are not in the graph yet, and may each get any number of gradients.
