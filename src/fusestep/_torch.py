@@ -104,10 +104,8 @@ def hooks_packed_for(node: Any) -> list[bool]:
 
 
 def saved_factor(node: Any) -> Tensor | None:
-    """The second factor of an autograd node's product, if reading it runs no hook."""
-    if node.name() != "MulBackward0" or any(hooks_packed_for(node)):
-        return None
-    return getattr(node, "_saved_other", None)
+    """The second factor of an autograd node's product. None if reading it would run a hook."""
+    return None if node._raw_saved_other.unpack_hook else node._saved_other
 
 
 def module_hooks(module: torch.nn.Module) -> list[Any] | None:

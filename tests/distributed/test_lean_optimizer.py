@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -97,9 +98,22 @@ def test_shards_that_would_split_a_block_are_gathered(on_two_ranks):
 
 
 def _refused():
-    model = DistributedDataParallel(network(False))
-    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
-        train(model, fusestep.AdamW(model.parameters()), [0], in_backward=True)
+    for wrap in (DistributedDataParallel, replicate):
+        model = wrap(network(False))
+        optimizer = fusestep.AdamW(model.parameters())
+        with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+            train(model, optimizer, [0], in_backward=True)
+        assert not optimizer.state
+    x = torch.ones(45, dtype=torch.bfloat16)
+    with (
+        pytest.raises(RuntimeError, match="second gradient"),  # the caller's word was false
+        optimizer.step_in_backward(gradients_are_final=True),
+    ):
+        model(x).sum().backward()
+    model, optimizer = build(False)
+    with optimizer.step_in_backward(gradients_are_final=True):
+        model(x).sum().backward()
+    assert len(optimizer.state) == 4
     zero = ZeroRedundancyOptimizer(network(False).parameters(), fusestep.AdamW, seed=None)
     with pytest.raises(RuntimeError, match="ZeRO"):
         zero.optim.step_in_backward().__enter__()

@@ -152,9 +152,13 @@ def test_two_optimizers_share_a_backward():
     assert (a.tolist(), b.tolist()) == ([0.5] * 2, [0.75] * 2)
 
 
-def scaled(loss, keep=[]):  # noqa: B006
-    keep[:] = [torch.amp.GradScaler("cpu")]
-    return keep[0].scale(loss)
+def scaled(loss):
+    return torch.amp.GradScaler("cpu").scale(loss)
+
+
+def scaled_under_hooks(loss):
+    with torch.autograd.graph.save_on_cpu():
+        return scaled(loss)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +167,8 @@ def scaled(loss, keep=[]):  # noqa: B006
         ({"max_grad_norm": 1.0}, None, "max_grad_norm"),
         ({"max_grad_norm": float("inf")}, None, "max_grad_norm"),
         ({}, scaled, "loss scaler"),
+        ({}, scaled_under_hooks, "loss scaler"),
+        ({}, lambda loss: torch.stack([scaled(loss), loss]).double().mean(), "loss scaler"),
         ({"fused": True}, lambda loss: scaled(loss) / 4, "loss scaler"),
     ],
 )
@@ -176,11 +182,27 @@ def test_what_cannot_be_right_raises_before_anything_moves(options, change, mess
     assert_same(everything(model, optimizer), before)
 
 
-def test_a_loss_may_be_weighted_by_a_tensor():
+def test_a_tensor_that_could_be_a_loss_scale_needs_the_callers_word():
     weight = torch.ones(2, requires_grad=True)
-    with fusestep.Adam([weight], 0.5).step_in_backward():
+    optimizer = fusestep.Adam([weight], 0.25)
+    with pytest.raises(RuntimeError, match="gradients_are_final"), optimizer.step_in_backward():
         (weight.sum() * torch.tensor(3.0)).backward()
+    with optimizer.step_in_backward(gradients_are_final=True):
+        (weight.sum() * torch.tensor(3.0)).backward()
+    with optimizer.step_in_backward():
+        ((weight * torch.ones(2)).sum() * 6 / torch.tensor(2.0)).backward()
     assert weight.tolist() == pytest.approx([0.5, 0.5])
+
+
+def test_a_backward_that_the_block_did_not_see_may_have_been_scaled():
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = fusestep.Adam([weight], 0.5)
+    weight.sum().backward()
+    with pytest.raises(RuntimeError, match="did not run in this"), optimizer.step_in_backward():
+        pass
+    with optimizer.step_in_backward(gradients_are_final=True):
+        pass
+    assert weight.tolist() == [0.5, 0.5]
 
 
 def test_parameters_that_share_memory_are_refused():

@@ -1,6 +1,5 @@
 """`fusestep.AdamW`, with its clipping, under any transformers or TRL trainer."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -88,7 +87,13 @@ class WithAdamW(transformers.Trainer):
             return super().training_step(*args, **kwargs)
         in_backward = self._apply_options(optimizer) and self.accelerator.sync_gradients
         self._stepped_in_backward = in_backward
-        with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+        if not in_backward:
+            return super().training_step(*args, **kwargs)
+        # The accelerator owns any scaler, and any wrapper that would average the gradients.
+        accelerator = self.accelerator
+        is_alone = accelerator.distributed_type == "NO" or accelerator.is_fsdp2
+        final = is_alone and accelerator.scaler is None
+        with optimizer.step_in_backward(gradients_are_final=final):
             return super().training_step(*args, **kwargs)
 
     def _clipping_optimizer(self) -> AdamW | None:

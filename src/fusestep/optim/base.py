@@ -110,14 +110,21 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         return loss
 
     @not_compiled
-    def step_in_backward(self) -> AbstractContextManager[Any]:
+    def step_in_backward(self, *, gradients_are_final: bool = False) -> AbstractContextManager[Any]:
         """A block whose `backward()` also does `step()` and `zero_grad()`, a parameter at a time.
 
         Each is updated as soon as its gradient is complete, and that gradient is then freed. The
         result is bit for bit that of `backward(); step()`. A block takes one backward.
 
-        `max_grad_norm`, a `GradScaler`, DDP, ZeRO and the first FSDP raise before anything moves.
-        After an exception in backward itself, each parameter has taken the whole step or none.
+        It raises before anything moves if a step may need more than its own gradient: with
+        `max_grad_norm`, a `GradScaler`, DDP, ZeRO or FSDP1. After an exception in backward itself,
+        each parameter has taken the whole step or none.
+
+        Args:
+            gradients_are_final: Your word that no scaler scales the loss, and that nothing averages
+                the gradients after backward. Neither leaves a mark, so without it the block also
+                refuses a loss that is multiplied by a 0-D float32 tensor and, if there is a process
+                group, any parameter that is not a DTensor over all the ranks.
 
         Example:
             >>> import fusestep
@@ -128,7 +135,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             >>> weight.tolist(), weight.grad
             ([0.5, 0.5], None)
         """
-        return StepInBackward(self)
+        return StepInBackward(self, gradients_are_final)
 
     def _members(self) -> Iterator[tuple[Group, int, Tensor]]:
         """Each parameter, after its group and its position."""

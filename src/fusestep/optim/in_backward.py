@@ -5,9 +5,8 @@ It then runs that call as the closure of an ordinary step: hooks and schedulers 
 that step takes whatever gradients are left.
 """
 
-import gc
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -18,41 +17,54 @@ from torch.overrides import TorchFunctionMode
 
 from .._dtensor import is_dtensor, local_part
 from .._kernels.tensors.memory import is_wrapper, require_disjoint
-from .._torch import compile_only_inlined, flattened_by_fsdp, not_compiled, saved_factor
+from .._torch import compile_only_inlined, flattened_by_fsdp, not_compiled
+from . import backward_graph
 from .options import Group, shared_max_grad_norm
-
-_LOSS_ARITHMETIC = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 
 
 class StepInBackward(TorchFunctionMode):
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, gradients_are_final: bool) -> None:
         super().__init__()
         compile_only_inlined(StepInBackward.__torch_function__)
-        self._optimizer = optimizer
+        self._optimizer, self._caller_vouches = optimizer, gradients_are_final
         self._has_run = False
-        self._stepped: set[int] = set()  # positions
+        self._stepped: dict[int, Tensor] = {}  # by position
 
     @not_compiled
     def __enter__(self) -> "StepInBackward":
         if self._optimizer._in_backward:
             raise RuntimeError("step_in_backward is open already: expected one block at a time")
-        _require_steps_apart(self._optimizer)
+        params = [param for _, _, param in self._optimizer._members() if param.requires_grad]
+        _require_independent_steps(self._optimizer, params)
+        if not self._caller_vouches:
+            _require_no_replicas(params)
         self._optimizer._in_backward = True
-        self._has_run, self._stepped = False, set()
+        self._has_run, self._stepped = False, {}
         return super().__enter__()
 
     @not_compiled
     def __exit__(self, kind: Any, *details: Any) -> None:
         super().__exit__(kind, *details)
         self._optimizer._in_backward = False
-        if kind is None and not self._has_run:  # another thread may have run the backward
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+        if kind is None and not self._has_run:
+            self._finish_unseen_backward()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not Tensor.backward and func is not torch.autograd.backward:
             return func(*args, **(kwargs or {}))
         return self._step_around(partial(func, *args, **(kwargs or {})), args[0])
+
+    def _finish_unseen_backward(self) -> None:
+        """Another thread may have run it, or it came before the block."""
+        has_gradients = any(param.grad is not None for _, _, param in self._optimizer._members())
+        if has_gradients and not self._caller_vouches:
+            raise _unknown(
+                "a loss scaler scaled the gradients, since backward did not run in this block and "
+                "thread",
+                "Call it here",
+            )
+        self._optimizer.step()
+        self._optimizer.zero_grad()
 
     @not_compiled
     def _step_around(self, backward: Callable[[], None], losses: Any) -> None:
@@ -61,94 +73,89 @@ class StepInBackward(TorchFunctionMode):
                 "a step_in_backward block takes one backward, and this is its second: add the "
                 "losses up, or run all but the last backward before the block"
             )
-        roots = [getattr(root, "grad_fn", None) for root in _listed(losses)]
-        _require_no_loss_scale(roots)
+        roots = backward_graph.roots_of(losses)
+        if not self._caller_vouches and backward_graph.may_be_scaled(roots):
+            raise _unknown(
+                "the tensor that multiplies the loss comes from a loss scaler, which must see "
+                "every gradient before any step",
+                "With a GradScaler, train in bfloat16 instead, or use backward() and step()",
+            )
         self._has_run = True
-        self._optimizer.step(partial(self._run, roots, backward))
+        self._optimizer.step(partial(self._run_with_hooks, backward, roots))
         self._optimizer.zero_grad()
 
-    def _run(self, roots: list[Any], backward: Callable[[], None]) -> None:
-        # Its parameters are not in the graph yet, and may each get any number of gradients.
-        if any("Checkpoint" in node.name() for node in _nodes(roots)):
+    def _run_with_hooks(self, backward: Callable[[], None], roots: list[Any]) -> None:
+        nodes = list(backward_graph.nodes_before(roots))
+        if backward_graph.has_reentrant_checkpoint(nodes):
             warnings.warn(
                 "fusestep: with reentrant checkpointing no gradient is known to be complete until "
                 "backward ends, so step_in_backward saves no memory: pass use_reentrant=False",
                 stacklevel=2,
             )
             return backward()
+        # If such a head is tied, FSDP2 adds its other gradient later. The closing step takes it.
+        gathered = set(map(id, backward_graph.gathered_leaves(nodes)))
         with ExitStack() as hooks:
             for group, position, param in self._optimizer._members():
-                if param.requires_grad and param.is_leaf:
+                if param.requires_grad and param.is_leaf and id(param) not in gathered:
                     hook = partial(self._step, group, position)
                     hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
             backward()
+        for param in self._stepped.values():
+            if param.grad is not None:
+                raise self._second_gradient(param, "a wrapper such as DDP")
 
     def _step(self, group: Group, position: int, param: Tensor) -> None:
         if param.grad is None:
             return
         if position in self._stepped:
-            raise RuntimeError(
-                f"{self._optimizer._names()[id(param)][1]} got a second gradient after its step, "
-                "from a backward inside the backward: use backward() and step()"
-            )
+            raise self._second_gradient(param, "a backward inside the backward")
         self._optimizer._step_one(group, position, param)
-        self._stepped.add(position)
+        self._stepped[position] = param
         param.grad = None
 
-
-def _listed(roots: Any) -> Iterable[Any]:
-    return roots if isinstance(roots, list | tuple) else [roots]
-
-
-def _nodes(roots: list[Any], enter: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
-    waiting, seen = list(roots), {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen and enter(node):
-            seen.add(node)
-            waiting.extend(before for before, _ in node.next_functions)
-            yield node
-
-
-def _instances(kind: type) -> list[Any]:
-    """Neither DDP nor a scaler leaves a mark on a parameter. This takes tens of milliseconds."""
-    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
-
-
-def _refuse(cause: str, remedy: str) -> None:
-    raise RuntimeError(f"step_in_backward cannot be used with {cause}: {remedy}")
-
-
-def _require_no_loss_scale(roots: list[Any]) -> None:
-    last = _nodes(roots, lambda node: node.name().partition("Backward")[0] in _LOSS_ARITHMETIC)
-    factors = [
-        factor
-        for factor in map(saved_factor, last)
-        if factor is not None and (factor.ndim, factor.dtype) == (0, torch.float32)
-    ]
-    scalers = _instances(torch.amp.GradScaler) if factors else []
-    if any(s.is_enabled() and s.get_scale() == f.item() for s in scalers for f in factors):
-        _refuse(
-            "a loss scaler, which must see every gradient before any step",
-            "train in bfloat16, or use backward() and step()",
+    def _second_gradient(self, param: Tensor, source: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self._optimizer._names()[id(param)][1]} got a second gradient after its step, "
+            f"from {source}: use backward() and step()"
         )
 
 
-def _require_steps_apart(optimizer: Any) -> None:
-    """Raise unless each parameter's step depends on its own gradient alone."""
+def _unknown(question: str, remedy: str) -> RuntimeError:
+    return RuntimeError(
+        f"step_in_backward cannot tell whether {question}. {remedy}. If nothing scales or averages "
+        "these gradients, say so: step_in_backward(gradients_are_final=True)"
+    )
+
+
+def _require_independent_steps(optimizer: Any, params: list[Tensor]) -> None:
+    """Raise if a parameter's step is known to depend on more than its own gradient."""
     for group in optimizer.param_groups:
         optimizer._check_group(group)
     if shared_max_grad_norm(optimizer.param_groups) is not None:
-        _refuse("max_grad_norm, which needs every gradient at once", "leave it unset")
-
-    names = optimizer._names()
-    params = [param for _, _, param in optimizer._members() if param.requires_grad]
-    late = "which averages the gradients after they are complete", "use fully_shard"
+        raise RuntimeError(
+            "step_in_backward cannot be used with max_grad_norm, which needs every gradient at "
+            "once: leave it unset"
+        )
     if optimizer._zero is not None or any(map(flattened_by_fsdp, params)):
-        _refuse(f"ZeRO or the first FSDP, {late[0]}", late[1])
-    own = {id(param) for param in params if not is_dtensor(param)}
-    if own and torch.distributed.is_available() and torch.distributed.is_initialized():
-        for wrapper in _instances(torch.nn.parallel.DistributedDataParallel):
-            if hasattr(wrapper, "module") and own & set(map(id, wrapper.module.parameters())):
-                _refuse(f"DistributedDataParallel (DDP), {late[0]}", late[1])
+        raise RuntimeError(
+            "step_in_backward cannot be used with ZeRO or FSDP1, which average the gradients after "
+            "they are complete: use fully_shard"
+        )
+    names = optimizer._names()
     parts = ((names[id(param)][1], local_part(param)) for param in params)
     require_disjoint((name, part) for name, part in parts if not is_wrapper(part))
+
+
+def _require_no_replicas(params: list[Any]) -> None:
+    """DDP leaves no mark on a parameter. Only a mesh of all the ranks accounts for every copy."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    ranks = torch.distributed.get_world_size()
+    if not all(is_dtensor(param) and param.device_mesh.size() == ranks for param in params):
+        raise _unknown(
+            "DistributedDataParallel (DDP) or replicate() averages the gradients after they are "
+            "complete: there is a process group, and some parameter is not a DTensor over all of "
+            "its ranks",
+            "Use fully_shard, or backward() and step()",
+        )
