@@ -30,6 +30,10 @@ def local_part(tensor: Any) -> Tensor:
     return local.wait() if hasattr(local, "wait") else local  # a collective may be in flight
 
 
+def placement_of(value: Any) -> tuple[Any, Any] | None:
+    return (value.device_mesh, value.placements) if is_dtensor(value) else None
+
+
 def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 

@@ -17,8 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusestep
-from fusestep._kernels import gpu, updates, use_backend
-from fusestep._kernels.contract import AdamSpec, LossInputs, LossSpec
+from fusestep._kernels import gpu, use_backend
+from fusestep._kernels.contract import LossInputs, LossSpec
 from tests.kernels.sass import Code, access_widths, disassemble
 
 HOT = ("forward_kernel", "backward_kernel", "adam_kernel", "squares_kernel")
@@ -71,10 +71,9 @@ def step(dtype, **options):
 
 
 def step_with_float16_moments():
-    roles = ("exp_avg", "exp_avg_sq", "rounded", "grad")
-    tensors = dict(zip(roles, torch.zeros(4, 64, dtype=F16), strict=True), weight=torch.zeros(64))
-    spec = AdamSpec(0.1, 0.9, 0.99, 1e-8, step=1, decay_after=True, write_delta=True)
-    updates.run_adam(updates.describe(tensors, {role: role for role in tensors}), spec)
+    grad, m, v, rounded = torch.zeros(4, 64, dtype=F16)
+    options = {"weight_decay_mode": 1, "write_delta": True}
+    fusestep.ort.adam_optimizer(0.1, 1, torch.zeros(64), grad, m, v, rounded, **options)
 
 
 LLAMA, GPT2 = (16, 131072), (16, 50257)

@@ -1,16 +1,19 @@
 """Results alone would not show a call that fell back on plain torch, or on a slow layout."""
 
+import contextlib
+import cProfile
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusestep
-from fusestep._kernels import updates
 from fusestep._kernels.cpu import cross_entropy as launcher
 from fusestep._kernels.cpu import loss_setup
 from fusestep._kernels.cpu.build import compile_kernel, instruction_set
-from fusestep.optim import slots
+from fusestep._kernels.updates import launches
+from fusestep.optim.storage import Storage
 from tests.helpers import loss_and_grad
 
 
@@ -97,20 +100,35 @@ def test_the_kernels_use_the_widest_registers():
         assert sum("vfmadd" in line and register in line for line in lines) >= 8
 
 
-def test_a_step_is_one_launch_and_checks_each_parameter_in_full_once(kernel_calls, monkeypatch):
-    described = []
+def test_a_step_is_one_launch_and_completes_each_state_once(kernel_calls, monkeypatch):
+    completed, complete = [], Storage.complete
 
-    def describe(tensors, names, *others):
-        described.append(names["weight"])
-        return updates.describe(tensors, names, *others)
+    def counted(storage, name, *others):
+        completed.append(name)
+        return complete(storage, name, *others)
 
-    monkeypatch.setattr(slots, "describe", describe)
-    monkeypatch.setattr(updates, "_staged", None)
-    params = [torch.randn(3, 5), torch.randn(5, 3).t(), torch.randn(7), torch.randn(2).cfloat()]
+    monkeypatch.setattr(Storage, "complete", counted)
+    monkeypatch.setattr(launches, "_dense_copies", None)
+    params = [torch.randn(3, 5), torch.randn(5, 3).t(), torch.randn(7), torch.randn(())]
     optimizer = fusestep.AdamW(params, max_grad_norm=1.0)
     for step in range(8):
         for index, param in enumerate(params):
             param.grad = None if index == step % 4 else torch.randn_like(param)
         optimizer.step()
-    assert sorted(described) == [f"parameter {index}" for index in range(4)]
+    assert sorted(completed) == [f"parameter {index}" for index in range(4)]
     assert kernel_calls == [("cpu", "sum_of_squares"), ("cpu", "adam")] * 8
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_first_steps_work_is_linear_in_the_number_of_groups(in_backward):
+    def calls(groups):
+        params = [torch.ones(2, requires_grad=True) for _ in range(groups)]
+        optimizer = fusestep.AdamW([{"params": [param]} for param in params])
+        block = optimizer.step_in_backward() if in_backward else contextlib.nullcontext()
+        with cProfile.Profile() as profile, block:
+            torch.stack(params).sum().backward()
+            optimizer.step()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # which compiles the kernel
+    assert calls(300) < 10.1 * calls(30)

@@ -1,6 +1,5 @@
 """`Adam` and `AdamW`."""
 
-import itertools
 import math
 from typing import Any
 
@@ -9,15 +8,18 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._kernels.contract import AdamSpec
-from .._kernels.updates import Updates, run_adam
+from .._kernels.updates.launches import Launch
 from .base import FusedOptimizer
-from .clipping import StepDecision
-from .formats import STATE_DTYPES, WEIGHT_UPDATES, AdamFormat, full_precision_state
+from .moments import Algorithm, Moment
 from .options import Group, require_number
 
 # A schedule that runs past its end leaves a rate a little below 0, and torch steps with it.
 LOWEST_SCHEDULED = math.nextafter(-1, 0)
-_own_seeds = itertools.count(2**62)  # far from those that people type
+
+_MOMENTS = Moment("exp_avg", "first_moment"), Moment("exp_avg_sq", "second_moment")
+_PEAK = Moment("max_exp_avg_sq", "peak_moment")
+_ADAM = Algorithm("Adam", _MOMENTS, optional=(_PEAK,))
+_AMSGRAD = Algorithm("Adam", (*_MOMENTS, _PEAK), optional=(_PEAK,))
 
 
 class Adam(FusedOptimizer):
@@ -89,11 +91,11 @@ class Adam(FusedOptimizer):
             "max_grad_norm": max_grad_norm,
             "weight_update": weight_update,
             "state_dtype": state_dtype,
-            "seed": next(_own_seeds) if seed is None else seed,
+            "seed": seed,
         }
         super().__init__(params, defaults)
 
-    def _check_group(self, group: Group, *, new: bool = False) -> None:
+    def _check_options(self, group: Group, *, new: bool) -> None:
         scheduled = 0 if new else LOWEST_SCHEDULED
         for name, lowest in (("lr", scheduled), ("weight_decay", scheduled), ("eps", 0)):
             require_number(name, group[name], lowest, math.inf, "a finite number, at least 0")
@@ -101,34 +103,16 @@ class Adam(FusedOptimizer):
             raise ValueError(f"betas is {group['betas']!r}: expected two numbers")
         for name, beta in zip(("betas[0]", "betas[1]"), group["betas"], strict=True):
             require_number(name, beta, 0, 1, "a number in [0, 1)")
-        if group["weight_update"] not in WEIGHT_UPDATES:
-            raise ValueError(
-                f"weight_update is {group['weight_update']!r}: expected 'master', 'split' or "
-                "'stochastic'"
-            )
-        if group["state_dtype"] not in STATE_DTYPES:
-            raise ValueError(
-                f"state_dtype is {group['state_dtype']!r}: expected None, torch.float32, "
-                "torch.bfloat16 or '8bit' (float16 is too narrow for squared gradients)"
-            )
-        if (seed := group["seed"]) is not None and not (
-            isinstance(seed, int) and 0 <= seed < 2**64
-        ):
-            raise ValueError(f"seed is {seed!r}: expected an integer in [0, 2**64), or None")
         if group["differentiable"]:
             raise ValueError(
                 "differentiable=True is not supported: the fused step has no derivative"
             )
 
-    def _format(self, group: Group) -> AdamFormat:
-        return AdamFormat(group["amsgrad"], group["weight_update"], group["state_dtype"])
+    def _algorithm(self, group: Group) -> Algorithm:
+        return _AMSGRAD if group["amsgrad"] else _ADAM
 
-    def _update(self, group: Group, updates: Updates, decision: StepDecision) -> None:
+    def _update(self, group: Group, launch: Launch, seed: int | None) -> None:
         decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
-        narrow = group["state_dtype"] in (torch.bfloat16, "8bit")
-        random = narrow or group["weight_update"] == "stochastic"
-        seed = self.defaults["seed"] if group["seed"] is None else group["seed"]
-        signed_seed = (seed + 2**63) % 2**64 - 2**63
         spec = AdamSpec(
             lr=group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"]),
             beta1=float(group["betas"][0]),
@@ -137,60 +121,10 @@ class Adam(FusedOptimizer):
             weight_decay=decay if decoupled else 0.0,
             l2=0.0 if decoupled else decay,
             maximize=bool(group["maximize"]),
-            seed=signed_seed if random else None,
+            seed=seed,
             follow_rounded=True,
         )
-        run_adam(updates, spec, decision.grad_factor, decision.skip)
-
-    @torch.no_grad()
-    def full_precision_state(self, param: Tensor) -> dict[str, Tensor]:
-        """Copies of a parameter's "master", "exp_avg", "exp_avg_sq" and "step", in any mode.
-
-        All but the step have the parameter's shape and placements, and are float32 or wider. With
-        AMSGrad there is "max_exp_avg_sq" too. If no master is kept, "master" is the parameter.
-
-        Example:
-            >>> weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
-            >>> optimizer = Adam([weight], lr=1e-3, weight_update="split")
-            >>> weight.grad = torch.ones_like(weight)
-            >>> optimizer.step()
-            >>> weight.item(), optimizer.full_precision_state(weight)["master"]
-            (1.0, tensor([0.9990]))
-        """
-        for group, position, member in self._members():
-            if member is param:
-                found = self.state.get(param, {})
-                return full_precision_state(f"parameter {position}", param, found, group["amsgrad"])
-        raise ValueError("param is not one of this optimizer's parameters")
-
-    @torch.no_grad()
-    def convert_state(self, **options: Any) -> None:
-        """Give every group another `weight_update` or `state_dtype`, and convert the state now.
-
-        A split master is half in the parameter, so load the model's weights first.
-
-        Example:
-            >>> weight = torch.ones(64, 64, requires_grad=True)
-            >>> optimizer = Adam([weight])
-            >>> weight.grad = torch.ones_like(weight)
-            >>> optimizer.step()
-            >>> optimizer.convert_state(state_dtype="8bit")
-            >>> optimizer.state[weight]["exp_avg_codes"].dtype
-            torch.uint8
-        """
-        if unknown := options.keys() - {"weight_update", "state_dtype"}:
-            raise TypeError(f"got {sorted(unknown)}: expected weight_update or state_dtype")
-        for group in self.param_groups:
-            self._check_group(group | options)
-        for group, position, param in self._members():
-            if param.requires_grad or param in self.state:
-                self._format(group | options).check_parameter(f"parameter {position}", param)
-        for group in (self.defaults, *self.param_groups):
-            group.update(options)
-        for group, position, param in self._members():  # one by one, to need little memory
-            if found := self.state.get(param):
-                format = self._format(group)
-                self.state[param] = format.complete(f"parameter {position}", param, found)
+        launch.backend.adam(launch.batch, spec, launch.grad_factor, launch.skip)
 
 
 class AdamW(Adam):

@@ -2,69 +2,70 @@
 
 import math
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._dtensor import any_dtensor, is_dtensor, local_part, placed_like
-from .._kernels.updates import Updates
+from .._dtensor import local_part
+from .._kernels.updates.launches import Launch, launches
 from .._torch import GradScalerProtocol, enclosing_zero_optimizer, not_compiled
+from . import moments, weights
 from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
 from .clipping import StepDecision, decide, global_sum_of_squares
 from .in_backward import StepInBackward
-from .options import Group, shared_max_grad_norm
-from .slots import Format, Slot, State, checked_update, kernel_grad, known_updates
-
-
-class _Work(NamedTuple):
-    """One step's, checked. Nothing has been written yet."""
-
-    params: list[Tensor]  # those with a gradient
-    updates: list[Updates]  # for each group
-    new_states: dict[Tensor, State]
-    stand_ins: dict[Tensor, Tensor]  # see `Format.stand_in`
+from .members import Members
+from .moments import Algorithm
+from .options import Group, check_seed, next_own_seed, shared_max_grad_norm, signed_seed
+from .state_tensors import State
+from .storage import Storage
+from .work import Work, checked_gradients
 
 
 class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
-    """`defaults` has "max_grad_norm" and "fused". A subclass supplies the next three methods."""
+    """A subclass supplies the next three methods.
 
-    def _check_group(self, group: Group, *, new: bool = False) -> None:
-        """Raise unless its options are good. Those of a `new` group have met no scheduler."""
+    Beside its own options, its `defaults` have "max_grad_norm", "weight_update", "state_dtype",
+    "seed" and "fused", which are seen to here.
+    """
+
+    def _check_options(self, group: Group, *, new: bool) -> None:
+        """Raise unless its own options are good. Those of a `new` group have met no scheduler."""
         raise NotImplementedError
 
-    def _format(self, group: Group) -> Format:
+    def _algorithm(self, group: Group) -> Algorithm:
         raise NotImplementedError
 
-    def _update(self, group: Group, updates: Updates, decision: StepDecision) -> None:
+    def _update(self, group: Group, launch: Launch, seed: int | None) -> None:
+        """Update a batch of the group's parameters. With a `seed`, it must round at random."""
         raise NotImplementedError
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
+        defaults = {**defaults, VERSION_KEY: FORMAT_VERSION}
+        if defaults["seed"] is None:
+            defaults["seed"] = next_own_seed()
         self._check_group(defaults, new=True)
-        super().__init__(params, {**defaults, VERSION_KEY: FORMAT_VERSION})
+        super().__init__(params, defaults)
         shared_max_grad_norm(self.param_groups)
         zero = enclosing_zero_optimizer()
         self._zero = None if zero is None else weakref.ref(zero)
         # Not by default: it hides skips from Accelerate, and stops Lightning from clipping.
-        float16 = any(p.dtype is torch.float16 for p in self._all_params())
+        float16 = any(param.dtype is torch.float16 for param in self._all_ranks_members().params)
         self._unscales = bool(defaults["fused"]) or float16
-        self._slots: dict[int, Slot | None] = {}  # by the parameter's position
         self._last = StepDecision()
         self._in_backward = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_unscales": self._unscales, "_last": self._last}
+        return {**super().__getstate__(), "_unscales": self._unscales, "_last": tuple(self._last)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_zero", None)
         self.__dict__.setdefault("_in_backward", False)
-        self._slots = {}
+        self._last = StepDecision(*self._last)
         for group in (self.defaults, *self.param_groups):
             group[VERSION_KEY] = FORMAT_VERSION
 
@@ -81,6 +82,15 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         norm = torch.tensor(math.inf) if clips else None
         self._last = StepDecision(None, torch.tensor(True), norm)  # a step would replace it
 
+    def _check_group(self, group: Group, *, new: bool = False) -> None:
+        self._check_options(group, new=new)
+        weights.check_option(group["weight_update"])
+        moments.check_option(group["state_dtype"])
+        check_seed(group["seed"])
+
+    def _storage(self, group: Group) -> Storage:
+        return Storage(self._algorithm(group), group["weight_update"], group["state_dtype"])
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
@@ -90,7 +100,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             for index, param in enumerate(group["params"]):
                 if param.requires_grad:
                     name = f"parameter {index} of group {len(self.param_groups) - 1}"
-                    self._format(group).check_parameter(name, param)
+                    self._storage(group).check_parameter(name, param)
         except Exception:
             self.param_groups.pop()
             raise
@@ -103,10 +113,12 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            work = self._checked_work()
+            for group in self.param_groups:
+                self._check_group(group)
+            work = self._checked_work(self._members().with_gradients())
             self._last = decision = self._decide(work)
             if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
-                self._write(self.param_groups, work, decision)
+                self._write(work, decision)
         return loss
 
     @not_compiled
@@ -137,94 +149,33 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         """
         return StepInBackward(self, gradients_are_final)
 
-    def _members(self) -> Iterator[tuple[Group, int, Tensor]]:
-        """Each parameter, after its group and its position."""
-        pairs = ((group, param) for group in self.param_groups for param in group["params"])
-        return ((group, position, param) for position, (group, param) in enumerate(pairs))
-
     @not_compiled
-    def _step_one(self, group: Group, position: int, param: Tensor) -> None:
+    def _step_alone(self, members: Members) -> None:
+        """For parameters whose step needs no norm, and is never skipped."""
         with torch.no_grad():
-            work = _Work([], [], {}, {})
-            work.updates.append(self._checked_updates(group, [position], [param], work))
-            self._require_separate(work.params, work.updates[0])
-            self._write([group], work, StepDecision())
+            self._write(self._checked_work(members), StepDecision())
 
-    def _checked_work(self) -> _Work:
-        work, first = _Work([], [], {}, {}), 0
-        for group in self.param_groups:
-            self._check_group(group)
-            positions = range(first, first + len(group["params"]))
-            work.updates.append(self._checked_updates(group, positions, group["params"], work))
-            first = positions.stop
-        self._require_separate(work.params, Updates.join(work.updates))
-        return work
+    def _members(self) -> Members:
+        whole = None if self._zero is None else self._all_ranks_members().params
+        return Members.of(self.param_groups, whole)
 
-    def _checked_updates(
-        self, group: Group, positions: Sequence[int], members: list[Tensor], work: _Work
-    ) -> Updates:
-        format = self._format(group)
-        grads: list[Any] = [param.grad for param in members]
-        present = [grad is not None for grad in grads]
-        positions = list(compress(positions, present))
-        params, grads = list(compress(members, present)), list(compress(grads, present))
-        slots, states = list(map(self._slots.get, positions)), list(map(self.state.get, params))
-        work.params.extend(params)
-        if known := known_updates(format, slots, params, grads, states):
-            return known
-
-        parts, names = [], self._names()
-        for position, slot, param, grad, state in zip(
-            positions, slots, params, grads, states, strict=True
-        ):
-            update = known_updates(format, [slot], [param], [grad], [state])
-            if update is None:
-                stream, name = names[id(param)]
-                updated = format.stand_in(param)
-                work.new_states[param] = state = format.complete(name, updated, state or {})
-                update, slot = checked_update(name, format, updated, grad, state, stream)
-                self._slots[position] = slot if updated is param else None
-                if updated is not param:
-                    work.stand_ins[param] = updated
-            parts.append(update)
-        return Updates.join(parts)
-
-    def _names(self) -> dict[int, tuple[int, str]]:
-        """By `id`: each parameter's place in the whole optimizer, and what errors call it."""
-        given = {
-            id(param): name
-            for group in self.param_groups
-            for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
-        }
-        numbered = enumerate(map(id, self._all_params()))
-        return {key: (place, f"parameter {given.get(key, place)}") for place, key in numbered}
-
-    def _require_separate(self, params: list[Tensor], updates: Updates) -> None:
-        repeated = len(set(map(id, params))) < len(params)
-        if repeated or updates.may_share_memory():
-            known = self._names()
-            names = [known[id(param)][1] for param in params]
-            if repeated:
-                raise ValueError(
-                    f"{Counter(names).most_common(1)[0][0]} is listed twice in the optimizer, and "
-                    "would be updated twice a step: expected each parameter once"
-                )
-            updates.require_separate(names)
-
-    def _all_params(self) -> list[Tensor]:
+    def _all_ranks_members(self) -> Members:
         """Under ZeRO, that includes the parameters that other ranks update."""
         owner = self._zero and self._zero()
-        return [p for group in (owner or self).param_groups for p in group["params"]]
+        return Members.of((owner or self).param_groups)
 
-    def _decide(self, work: _Work) -> StepDecision:
+    def _checked_work(self, members: Members) -> Work:
+        storages = {index: self._storage(self.param_groups[index]) for index in set(members.groups)}
+        return Work(members, storages, self.state)
+
+    def _decide(self, work: Work) -> StepDecision:
         max_grad_norm = shared_max_grad_norm(self.param_groups)
         squares, norm_dtype = None, torch.float32
         if max_grad_norm is not None:
-            params = [work.stand_ins.get(p, p) for p in work.params]
-            grads = [grad for updates in work.updates for grad in updates.grads]
+            params, grads = work.gradients()
             if self._zero is not None:  # ZeRO runs under DDP, so this rank holds every gradient
-                params = [p for p in self._all_params() if p.grad is not None]
-                grads = [kernel_grad("a parameter", p, p.grad) for p in params]
+                members = self._all_ranks_members().with_gradients()
+                params, grads = members.params, checked_gradients(members)
             squares = global_sum_of_squares(params, grads) if params else torch.zeros(())
             if any(grad.dtype is torch.float64 for grad in grads):
                 norm_dtype = torch.float64
@@ -233,18 +184,75 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         overflow = local_part(overflow) if isinstance(overflow, Tensor) else None
         return decide(squares, norm_dtype, max_grad_norm, loss_scale, overflow)
 
-    def _write(self, groups: list[Group], work: _Work, decision: StepDecision) -> None:
+    def _write(self, work: Work, decision: StepDecision) -> None:
         for param, state in work.new_states.items():
             stored = self.state.setdefault(param, {})
             stored.clear()
             stored.update(state)
-        for group, updates in zip(groups, work.updates, strict=True):
-            self._update(group, updates, decision)
-        for param, updated in work.stand_ins.items():
-            local_part(param).copy_(local_part(placed_like(param, updated)))
-        if any_dtensor(*work.params):  # the kernels saw only their shards
-            tensors = [t for param in work.params for t in (param, *self.state[param].values())]
-            torch.autograd.graph.increment_version(list(filter(is_dtensor, tensors)))
+        for index, updates, rows in work.by_group():
+            group, seed = self.param_groups[index], None
+            if self._storage(group).rounds_at_random:
+                seed = signed_seed(
+                    self.defaults["seed"] if group["seed"] is None else group["seed"]
+                )
+            for launch in launches(updates, decision.grad_factor, decision.skip, chosen=rows):
+                self._update(group, launch, seed)
+        work.finish()
+
+    @torch.no_grad()
+    def full_precision_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of a parameter's "master", its moments and its "step", in any mode.
+
+        The moments are under torch's keys. All but the step have the parameter's shape and
+        placements, and are float32 or wider. If no master is kept, "master" is the parameter.
+
+        Example:
+            >>> import fusestep
+            >>> weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+            >>> optimizer = fusestep.Adam([weight], lr=1e-3, weight_update="split")
+            >>> weight.grad = torch.ones_like(weight)
+            >>> optimizer.step()
+            >>> weight.item(), optimizer.full_precision_state(weight)["master"]
+            (1.0, tensor([0.9990]))
+        """
+        members = self._members()
+        for row, member in enumerate(members.params):
+            if member is param:
+                storage = self._storage(self.param_groups[members.groups[row]])
+                return storage.full_precision(members.name(row), param, self.state.get(param, {}))
+        raise ValueError("param is not one of this optimizer's parameters")
+
+    @torch.no_grad()
+    def convert_state(self, **options: Any) -> None:
+        """Give every group another `weight_update` or `state_dtype`, and convert the state now.
+
+        A split master is half in the parameter, so load the model's weights first.
+
+        Example:
+            >>> import fusestep
+            >>> weight = torch.ones(64, 64, requires_grad=True)
+            >>> optimizer = fusestep.Adam([weight])
+            >>> weight.grad = torch.ones_like(weight)
+            >>> optimizer.step()
+            >>> optimizer.convert_state(state_dtype="8bit")
+            >>> optimizer.state[weight]["moment_scales"].dtype
+            torch.uint8
+        """
+        if unknown := options.keys() - {"weight_update", "state_dtype"}:
+            raise TypeError(f"got {sorted(unknown)}: expected weight_update or state_dtype")
+        for group in self.param_groups:
+            self._check_group(group | options)
+        members = self._members()
+        storages = [self._storage(group | options) for group in self.param_groups]
+        for row, param in enumerate(members.params):
+            if param.requires_grad or param in self.state:
+                storages[members.groups[row]].check_parameter(members.name(row), param)
+        for group in (self.defaults, *self.param_groups):
+            group.update(options)
+        for row, param in enumerate(members.params):  # one by one, to need little memory
+            if found := self.state.get(param):
+                storage = storages[members.groups[row]]
+                self.state[param] = storage.complete(members.name(row), param, found)
 
     @not_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -259,7 +267,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         def take_state(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             with torch.no_grad():
                 found, groups = read_checkpoint(
-                    checkpoint, self.param_groups, self._check_group, self._format
+                    checkpoint, self.param_groups, self._check_group, self._storage
                 )
             state.update(found)
             return {"state": {}, "param_groups": groups}

@@ -4,49 +4,54 @@ Its keys are not torch's, so that nothing can take codes for numbers. Shapes fol
 parameter's shape alone, so a checkpoint fits any number of ranks.
 """
 
+import functools
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dtensor import from_local_like, local_part, with_whole_runs
-from .._kernels.contract import BLOCK, MOMENTS
+from .._kernels.contract import BLOCK, scales_shape
 from .._kernels.reference.packing import decode, encode
-from .._kernels.updates import scales_shape
-from .slots import State
-from .state_tensors import conformed, zeros_like
+from .state_tensors import State, conformed, real_view, zeros_like
 
 SCALES = "moment_scales"
 LEAST_ELEMENTS = 4096
 ELEMENTS_A_SCALE = 20  # a row must average more, which keeps two moments under 2.1 bytes
 
 
-def codes_key(moment: str) -> str:
-    return f"{moment}_codes"
+class Moment(NamedTuple):
+    key: str  # in the state, while it is not in bytes
+    role: str  # one of the contract's `MOMENTS`, which settles its code
 
-
-def held_in(state: State) -> tuple[str, ...]:
-    return tuple(moment for moment in MOMENTS if codes_key(moment) in state)
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    @property
+    def codes_key(self) -> str:
+        return f"{self.key}_codes"
 
 
 def row_axes(param: Tensor) -> int | None:
-    """How many axes number the rows. None if the parameter is too small or too narrow.
+    """How many leading axes number the rows. None if the parameter is too small or too narrow.
 
-    A row is the fewest last axes that are wide enough. It never includes the first of several,
-    which is the one that FSDP shards.
+    Rows are cut into blocks, so a row takes in axes from the last, until it fills its blocks well.
+    It never takes the first of several, which FSDP shards. For a shape of (64, 16, 3, 3), 3 and 9
+    are too narrow, so there are 64 rows of 144, and the answer is 1.
     """
-    shape = (*param.shape, 2) if param.is_complex() else param.shape
-    if math.prod(shape) >= LEAST_ELEMENTS:
-        for axes in range(param.ndim - 1, 0 if param.ndim > 1 else -1, -1):
-            width = math.prod(shape[axes:])
-            if width > ELEMENTS_A_SCALE * -(-width // BLOCK):
-                return axes
+    return _row_axes(param.shape, param.is_complex())
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_axes(shape: torch.Size, is_complex: bool) -> int | None:
+    sizes = (*shape, 2) if is_complex else shape
+    if math.prod(sizes) < LEAST_ELEMENTS:
+        return None
+    fewest = 1 if len(shape) > 1 else 0
+    for axes in reversed(range(fewest, len(shape))):
+        width = math.prod(sizes[axes:])
+        if width > ELEMENTS_A_SCALE * -(-width // BLOCK):
+            return axes
     return None
 
 
@@ -56,7 +61,7 @@ def _layout(name: str, param: Tensor) -> tuple[Tensor, int]:
         raise ValueError(
             f"the state of {name} is 8-bit, which no parameter of shape {list(param.shape)} has"
         )
-    return _real(with_whole_blocks(param)), axes
+    return real_view(with_whole_blocks(param)), axes
 
 
 def with_whole_blocks(param: Tensor) -> Tensor:
@@ -69,39 +74,39 @@ def _new_scales(model: Tensor, axes: int, moments: int) -> Tensor:
     return from_local_like(model, scales, scales_shape(model.shape, axes, moments))
 
 
-def checked(name: str, param: Tensor, state: State, copy: bool) -> State:
-    """The codes and the scales, in their right places."""
-    (model, axes), moments = _layout(name, param), held_in(state)
-    models = {codes_key(moment): model for moment in moments}
-    models[SCALES] = _new_scales(model, axes, len(moments))
+def checked(name: str, param: Tensor, state: State, held: Sequence[Moment], copy: bool) -> State:
+    """The codes of the moments that are `held`, and their scales, in their right places."""
+    model, axes = _layout(name, param)
+    models = {moment.codes_key: model for moment in held}
+    models[SCALES] = _new_scales(model, axes, len(held))
     return {
         key: conformed(f"{key} of {name}", state[key], like, torch.uint8, copy)
         for key, like in models.items()
     }
 
 
-def unpack(name: str, param: Tensor, state: State) -> None:
+def unpack(name: str, param: Tensor, state: State, held: Sequence[Moment]) -> None:
     """Replace codes and scales with float32 moments under torch's keys. It is exact."""
-    moments, packed = held_in(state), checked(name, param, state, copy=False)
+    packed = checked(name, param, state, held, copy=False)
     for key in packed:
         del state[key]
-    for moment, scales in zip(moments, local_part(packed[SCALES]).unbind(-1), strict=True):
-        codes = packed[codes_key(moment)]
-        values = decode(local_part(codes), scales, moment)
+    for moment, scales in zip(held, local_part(packed[SCALES]).unbind(-1), strict=True):
+        codes = packed[moment.codes_key]
+        values = decode(local_part(codes), scales, moment.role)
         values = torch.view_as_complex(values) if param.is_complex() else values
-        state[moment] = from_local_like(codes, values, param.shape)
+        state[moment.key] = from_local_like(codes, values, param.shape)
 
 
-def pack(name: str, param: Tensor, state: State, moments: tuple[str, ...]) -> None:
+def pack(name: str, param: Tensor, state: State, moments: Sequence[Moment]) -> None:
     """The reverse, rounding to nearest. Moments that are absent start at 0."""
     model, axes = _layout(name, param)
     state[SCALES] = _new_scales(model, axes, len(moments))
     for moment, scales in zip(moments, local_part(state[SCALES]).unbind(-1), strict=True):
-        state[codes_key(moment)] = codes = zeros_like(model, torch.uint8)
-        if moment in state:
+        state[moment.codes_key] = codes = zeros_like(model, torch.uint8)
+        if moment.key in state:
             dtype = torch.complex64 if param.is_complex() else torch.float32
-            values = local_part(conformed(f"{moment} of {name}", state.pop(moment), param, dtype))
-            new_codes, new_scales = encode(_real(values), axes, moment)
+            values = conformed(f"{moment.key} of {name}", state.pop(moment.key), param, dtype)
+            new_codes, new_scales = encode(real_view(local_part(values)), axes, moment.role)
             local_part(codes).copy_(new_codes)
             scales.copy_(new_scales)
 
@@ -109,9 +114,9 @@ def pack(name: str, param: Tensor, state: State, moments: tuple[str, ...]) -> No
 def warn_if_blank(saved: Iterable[State]) -> None:
     """torch.distributed.checkpoint leaves zeros where a partial load finds nothing."""
     codes = [
-        local_part(state[codes_key("exp_avg_sq")])
+        local_part(state["exp_avg_sq_codes"])
         for state in saved
-        if isinstance(state, dict) and SCALES in state and state["step"] > 1
+        if isinstance(state, dict) and "exp_avg_sq_codes" in state and state["step"] > 1
     ]
     if any(part.numel() for part in codes) and not any(part.any() for part in codes):
         warnings.warn(

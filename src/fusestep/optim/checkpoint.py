@@ -6,7 +6,8 @@ from typing import Any
 
 from .byte_moments import warn_if_blank
 from .options import Group, shared_max_grad_norm
-from .slots import Format, State
+from .state_tensors import State
+from .storage import Storage
 
 FORMAT_VERSION = 2  # it only adds to 1
 VERSION_KEY = "fusestep_version"
@@ -16,7 +17,7 @@ def read_checkpoint(
     checkpoint: dict[str, Any],
     live_groups: list[Group],
     check_group: Callable[[Group], None],
-    format_of: Callable[[Group], Format],
+    storage_of: Callable[[Group], Storage],
 ) -> tuple[dict[Any, State], list[Group]]:
     """The optimizer's state, in copies; and the saved groups, with the options that they lack."""
     for key in ("state", "param_groups"):
@@ -39,7 +40,7 @@ def read_checkpoint(
         for key, param in zip(group["params"], live["params"], strict=True):
             if found := unclaimed.pop(key, None):
                 name = f"parameter {key} in the checkpoint"
-                state[param] = format_of(group).complete(name, param, found, copy=True)
+                state[param] = storage_of(group).complete(name, param, found, copy=True)
     warn_if_blank(checkpoint["state"].values())
     state.update(copy.deepcopy(unclaimed))  # as torch does: others keep their own entries here
     return state, groups

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._dtensor import is_dtensor
 from .._kernels.reference.sums import widest_dtype
-from .._kernels.updates import sum_of_squares
+from .._kernels.updates.norm import sum_of_squares
 from .._torch import flattened_by_fsdp
 
 
@@ -22,7 +22,7 @@ class StepDecision(NamedTuple):
     grad_norm: Tensor | None = None
 
 
-Verdict = StepDecision  # its name in pickles of release 9b6b733
+Verdict = StepDecision  # Pickles of 0.1 name it so, and those of 0.2 by its own name.
 
 
 def global_sum_of_squares(params: Sequence[Any], grads: Sequence[Tensor]) -> Tensor:

@@ -19,7 +19,8 @@ from .._dtensor import is_dtensor, local_part
 from .._kernels.tensors.memory import is_wrapper, require_disjoint
 from .._torch import compile_only_inlined, flattened_by_fsdp, not_compiled
 from . import backward_graph
-from .options import Group, shared_max_grad_norm
+from .members import Members
+from .options import shared_max_grad_norm
 
 
 class StepInBackward(TorchFunctionMode):
@@ -28,18 +29,19 @@ class StepInBackward(TorchFunctionMode):
         compile_only_inlined(StepInBackward.__torch_function__)
         self._optimizer, self._caller_vouches = optimizer, gradients_are_final
         self._has_run = False
-        self._stepped: dict[int, Tensor] = {}  # by position
+        self._stepped: set[int] = set()  # rows of the optimizer's members
 
     @not_compiled
     def __enter__(self) -> "StepInBackward":
         if self._optimizer._in_backward:
             raise RuntimeError("step_in_backward is open already: expected one block at a time")
-        params = [param for _, _, param in self._optimizer._members() if param.requires_grad]
-        _require_independent_steps(self._optimizer, params)
+        members = self._optimizer._members()
+        members = members.take([row for row, p in enumerate(members.params) if p.requires_grad])
+        _require_independent_steps(self._optimizer, members)
         if not self._caller_vouches:
-            _require_no_replicas(params)
+            _require_no_replicas(members.params)
         self._optimizer._in_backward = True
-        self._has_run, self._stepped = False, {}
+        self._has_run, self._stepped = False, set()
         return super().__enter__()
 
     @not_compiled
@@ -56,8 +58,7 @@ class StepInBackward(TorchFunctionMode):
 
     def _finish_unseen_backward(self) -> None:
         """Another thread may have run it, or it came before the block."""
-        has_gradients = any(param.grad is not None for _, _, param in self._optimizer._members())
-        if has_gradients and not self._caller_vouches:
+        if self._optimizer._members().with_gradients().params and not self._caller_vouches:
             raise _unknown(
                 "a loss scaler scaled the gradients, since backward did not run in this block and "
                 "thread",
@@ -95,30 +96,31 @@ class StepInBackward(TorchFunctionMode):
             return backward()
         # If such a head is tied, FSDP2 adds its other gradient later. The closing step takes it.
         gathered = set(map(id, backward_graph.gathered_leaves(nodes)))
+        members = self._optimizer._members()
         with ExitStack() as hooks:
-            for group, position, param in self._optimizer._members():
+            for row, param in enumerate(members.params):
                 if param.requires_grad and param.is_leaf and id(param) not in gathered:
-                    hook = partial(self._step, group, position)
+                    hook = partial(self._step, members, row)
                     hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
             backward()
-        for param in self._stepped.values():
-            if param.grad is not None:
-                raise self._second_gradient(param, "a wrapper such as DDP")
+        for row in self._stepped:
+            if members.params[row].grad is not None:
+                raise _second_gradient(members.name(row), "a wrapper such as DDP")
 
-    def _step(self, group: Group, position: int, param: Tensor) -> None:
+    def _step(self, members: Members, row: int, param: Tensor) -> None:
         if param.grad is None:
             return
-        if position in self._stepped:
-            raise self._second_gradient(param, "a backward inside the backward")
-        self._optimizer._step_one(group, position, param)
-        self._stepped[position] = param
+        if row in self._stepped:
+            raise _second_gradient(members.name(row), "a backward inside the backward")
+        self._optimizer._step_alone(members.take([row]))
+        self._stepped.add(row)
         param.grad = None
 
-    def _second_gradient(self, param: Tensor, source: str) -> RuntimeError:
-        return RuntimeError(
-            f"{self._optimizer._names()[id(param)][1]} got a second gradient after its step, "
-            f"from {source}: use backward() and step()"
-        )
+
+def _second_gradient(name: str, source: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} got a second gradient after its step, from {source}: use backward() and step()"
+    )
 
 
 def _unknown(question: str, remedy: str) -> RuntimeError:
@@ -128,7 +130,7 @@ def _unknown(question: str, remedy: str) -> RuntimeError:
     )
 
 
-def _require_independent_steps(optimizer: Any, params: list[Tensor]) -> None:
+def _require_independent_steps(optimizer: Any, members: Members) -> None:
     """Raise if a parameter's step is known to depend on more than its own gradient."""
     for group in optimizer.param_groups:
         optimizer._check_group(group)
@@ -137,13 +139,12 @@ def _require_independent_steps(optimizer: Any, params: list[Tensor]) -> None:
             "step_in_backward cannot be used with max_grad_norm, which needs every gradient at "
             "once: leave it unset"
         )
-    if optimizer._zero is not None or any(map(flattened_by_fsdp, params)):
+    if optimizer._zero is not None or any(map(flattened_by_fsdp, members.params)):
         raise RuntimeError(
             "step_in_backward cannot be used with ZeRO or FSDP1, which average the gradients after "
             "they are complete: use fully_shard"
         )
-    names = optimizer._names()
-    parts = ((names[id(param)][1], local_part(param)) for param in params)
+    parts = ((members.name(row), local_part(param)) for row, param in enumerate(members.params))
     require_disjoint((name, part) for name, part in parts if not is_wrapper(part))
 
 

@@ -1,11 +1,13 @@
 """Checks of a parameter group's options."""
 
+import itertools
 import math
 from typing import Any
 
 from torch import Tensor
 
 Group = dict[str, Any]
+_own_seeds = itertools.count(2**62)  # far from those that people type
 
 
 def require_number(name: str, value: Any, low: float, high: float, expected: str) -> None:
@@ -34,3 +36,17 @@ def shared_max_grad_norm(groups: list[Group]) -> float | None:
             "one norm covers them all, so expected one value"
         )
     return limits.pop() if limits else None
+
+
+def next_own_seed() -> int:
+    return next(_own_seeds)
+
+
+def check_seed(seed: Any) -> None:
+    if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**64):
+        raise ValueError(f"seed is {seed!r}: expected an integer in [0, 2**64), or None")
+
+
+def signed_seed(seed: int) -> int:
+    """The same 64 bits as an int64, which is what a kernel takes."""
+    return (seed + 2**63) % 2**64 - 2**63

@@ -1,6 +1,6 @@
 """Tensors of an optimizer's state, shaped and placed as a model tensor is."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,21 @@ from torch import Tensor
 from .._dtensor import local_part, placed_like
 from .._kernels.tensors.memory import is_wrapper, require_memory
 from .._kernels.tensors.pages import with_huge_pages
+
+State = dict[str, Any]  # of one parameter
+
+
+class StateTensor(NamedTuple):
+    """One that a complete state has."""
+
+    key: str
+    role: str  # a field of `UpdateTensors`
+    dtype: torch.dtype
+
+
+def real_view(tensor: Tensor) -> Tensor:
+    """A complex number is updated as two real ones."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def empty_like(model: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from .._kernels.contract import HALF_DTYPES, AdamSpec
 from .._kernels.tensors import memory
-from .._kernels.updates import Updates, describe, run_adam
+from .._kernels.updates.checks import checked_updates
+from .._kernels.updates.columns import Column
+from .._kernels.updates.launches import launches
 from .arrays import Array, as_scalar, as_tensor, require_writable, writable_tensors
 
 _NAMES = {
     "weight": "weights",
     "grad": "gradients",
-    "exp_avg": "moment_1",
-    "exp_avg_sq": "moment_2",
+    "first_moment": "moment_1",
+    "second_moment": "moment_2",
     "rounded": "mixed_precision_weights",
 }
 
@@ -76,7 +78,9 @@ def update_in_place(
     grad_factor: Tensor | None = None,
     wanted: bool = True,
 ) -> None:
-    """Each group has fields of `AdamTensors`. They are checked even if no update is `wanted`."""
+    """The groups have the same fields of `UpdateTensors`. They are checked, `wanted` or not."""
+    if not groups:
+        return
     only_read = set() if spec.write_weight else {"weight", "rounded"}
     only_read |= set() if spec.write_delta else {"grad"}
     written = {
@@ -102,15 +106,17 @@ def update_in_place(
             for group, name in zip(tensors, names, strict=True)
             for field, tensor in group.items()
         )
-        updates = Updates.join(map(describe, tensors, names))
-        if wanted:
-            run_adam(updates, spec, grad_factor)
+        columns = {role: Column.of([group[role] for group in tensors]) for role in groups[0]}
+        checked = checked_updates(columns, lambda role, row: names[row][role])
+        for updates in checked if wanted else ():
+            for launch in launches(updates, grad_factor, writes_gradients=spec.write_delta):
+                launch.backend.adam(launch.batch, spec, launch.grad_factor, launch.skip)
 
 
 def _check_dtypes(group: dict[str, Tensor], name: dict[str, str]) -> None:
     allowed = {
         "weight": (torch.float32, torch.float64),
-        "exp_avg_sq": (group["exp_avg"].dtype,),
+        "second_moment": (group["first_moment"].dtype,),
         "rounded": HALF_DTYPES,
     }
     for field, dtypes in allowed.items():
@@ -179,7 +185,12 @@ def adam_optimizer(
         write_delta=write_delta,
     )
     wanted = do_update is None or bool(as_scalar("do_update", do_update))
-    group = {"weight": weights, "grad": gradients, "exp_avg": moment_1, "exp_avg_sq": moment_2}
+    group = {
+        "weight": weights,
+        "grad": gradients,
+        "first_moment": moment_1,
+        "second_moment": moment_2,
+    }
     if mixed_precision_weights is not None:
         group["rounded"] = mixed_precision_weights
     factor = _grad_factor(loss_scale, grad_norm, as_float32("max_norm_clip", max_norm_clip))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract import AdamBatch, AdamSpec
+from ..contract import AdamSpec, UpdateBatch
 from ..tensors.lists import norm_table, piece_starts
 from .build import kernel
 from .jobs import PIECE, AdamJob, AdamVariant, Partition
@@ -26,7 +26,7 @@ def _partition(table: np.ndarray, starts: np.ndarray) -> Partition:
 
 
 def adam(
-    batch: AdamBatch,
+    batch: UpdateBatch,
     spec: AdamSpec,
     grad_factor: Tensor | None,
     skip: Tensor | None,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..contract import AdamDtypes
+from ..contract import UpdateDtypes
 from ..tensors.layout import Strides
 
 
@@ -138,7 +138,7 @@ PIECE = 1 << 15
 
 
 class AdamVariant(NamedTuple):
-    dtypes: AdamDtypes
+    dtypes: UpdateDtypes
     stochastic: bool
     follow_rounded: bool
     write_weight: bool
@@ -154,7 +154,7 @@ class AdamJob(NamedTuple):
     weight_decay: float
     l2: float
     grad_factor: float
-    step: float  # for slots with no count of their own
+    step: float  # for tensors with no count of their own
     bias_correction: int
     raw_eps: int
     decay_after: int

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..contract import AdamBatch, AdamDtypes, AdamSpec
+from ..contract import AdamSpec, UpdateBatch, UpdateDtypes
 from ..tensors.lists import norm_table, piece_starts
 from .adam_kernels import Batch, Rule, adam_kernel, prepare_kernel
 from .launch import TRITON_DTYPES, launch, upload
@@ -28,7 +28,9 @@ def _log(beta: float) -> float:
     return math.log(beta) if beta else -math.inf
 
 
-def adam(batch: AdamBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Tensor | None) -> None:
+def adam(
+    batch: UpdateBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Tensor | None
+) -> None:
     device, count, tuning = batch.device, len(batch.table), current_tuning()
     blocks = _blocks(max(dtype.itemsize for dtype in batch.dtypes if dtype), tuning, operands=4)
     starts = piece_starts(batch.table, blocks.piece)
@@ -75,7 +77,7 @@ def adam(batch: AdamBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Ten
         l2=spec.l2,
         beta1=spec.beta1,
         beta2=spec.beta2,
-        DTYPES=AdamDtypes._make(map(TRITON_DTYPES.get, batch.dtypes)),
+        DTYPES=UpdateDtypes._make(map(TRITON_DTYPES.get, batch.dtypes)),
         RULE=rule,
         BLOCKS=blocks,
         num_warps=tuning.warps,

@@ -6,20 +6,20 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
-from ..contract import AdamEntry
+from ..contract import UpdateEntry
 from .maths import INF, divide, expm1, narrow, sqrt, widen
 from .packing import decode, encode, join_weight, low_half
 from .tensor_lists import Elements, find_piece, fold_piece, load, store, visit_blocks
 
-COLUMNS = constexpr(len(AdamEntry._fields))
-NUMEL, WEIGHT, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, ROUNDED, LOW_BITS, SCALES, *_REST = map(
-    constexpr, range(len(AdamEntry._fields))
+COLUMNS = constexpr(len(UpdateEntry._fields))
+NUMEL, WEIGHT, GRAD, FIRST_MOMENT, SECOND_MOMENT, PEAK_MOMENT, ROUNDED, LOW_BITS, SCALES, *_REST = (
+    map(constexpr, range(len(UpdateEntry._fields)))
 )
 STEP, WIDTH, STREAM, FIRST_ELEMENT = _REST
 
 
 class Batch(NamedTuple):
-    table: Any  # of `AdamEntry`
+    table: Any  # of `UpdateEntry`
     constants: Any  # four for each tensor
     skip: Any
 
@@ -253,11 +253,9 @@ def adam_kernel(
     at = _Pointers(
         _pointer(entry + WEIGHT, DTYPES.weight),
         _pointer(entry + GRAD, DTYPES.grad),
-        _pointer(entry + EXP_AVG, DTYPES.exp_avg),
-        _pointer(entry + EXP_AVG_SQ, DTYPES.exp_avg_sq),
-        None
-        if DTYPES.max_exp_avg_sq is None
-        else _pointer(entry + MAX_EXP_AVG_SQ, DTYPES.max_exp_avg_sq),
+        _pointer(entry + FIRST_MOMENT, DTYPES.first_moment),
+        _pointer(entry + SECOND_MOMENT, DTYPES.second_moment),
+        None if DTYPES.peak_moment is None else _pointer(entry + PEAK_MOMENT, DTYPES.peak_moment),
         None if DTYPES.rounded is None else _pointer(entry + ROUNDED, DTYPES.rounded),
         None if DTYPES.low_bits is None else _pointer(entry + LOW_BITS, DTYPES.low_bits),
         None if DTYPES.scales is None else _pointer(entry + SCALES, DTYPES.scales),

@@ -1,9 +1,10 @@
 """The reference back end: the contract in plain torch operations, for any device."""
 
-from .adam import adam, sum_of_squares
+from .adam import adam
 from .cross_entropy import differentiable_loss, loss_backward, loss_forward
 from .divergence import divergence_backward, divergence_forward
 from .scores import differentiable_scores
+from .sums import sum_of_squares
 
 __all__ = [
     "adam",

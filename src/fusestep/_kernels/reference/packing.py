@@ -35,7 +35,7 @@ def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
 def decode(codes: Tensor, scales: Tensor, moment: str) -> Tensor:
     """`scales` is of this moment alone. Gives float32."""
     code, offset = _in_blocks(codes.int(), scales.ndim - 1), scales.int()[..., None] << 23
-    if moment != "exp_avg":
+    if moment != "first_moment":
         return _from_blocks(((code << 20) + offset).view(torch.float32), codes.shape)
     magnitude = code & 0x7F
     normal = ((magnitude << 20) + offset).view(torch.float32)
@@ -50,7 +50,7 @@ def encode(
     blocks = _in_blocks(x.float(), row_axes)
     size = blocks.abs().view(torch.int32).clamp(max=QUIET_NAN)
     carry = (HALF_UP if noise is None else _in_blocks(noise, row_axes)) << 4
-    if moment == "exp_avg":
+    if moment == "first_moment":
         scales = (((size.amax(-1) + 0xFFFFF) >> 23) - FIRST_TOP).clamp(min=LEAST_FIRST_SCALE)
         offset = scales[..., None] << 23
         lifted = size.view(torch.float32) / 2 + offset.view(torch.float32)

@@ -1,6 +1,7 @@
 """Sums that do not depend on the number of threads."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -34,3 +35,11 @@ def sum_last(x: Tensor) -> Tensor:
 
 def sum_all(x: Tensor) -> Tensor:
     return sum_last(x.reshape(-1).to(widest_dtype(x.device))).squeeze(0)
+
+
+def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+    wide = widest_dtype(tensors[0].device)
+    total = sum_all(torch.stack([sum_all(tensor.to(wide).square()) for tensor in tensors]))
+    plain = torch.empty((), dtype=wide, device=total.device)  # even if the tensors are wrappers
+    plain.copy_(total)
+    return plain

@@ -20,9 +20,13 @@ def extent(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.itemsize
 
 
+def is_wrapper_type(kind: type[Tensor]) -> bool:
+    """Whether it is a subclass that keeps its values elsewhere, and handles each op itself."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether it is of a subclass that keeps its values elsewhere, and handles each op itself."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_wrapper_type(type(tensor))
 
 
 def require_memory(name: str, tensor: Tensor) -> None:

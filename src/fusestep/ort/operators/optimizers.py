@@ -66,7 +66,7 @@ def _update_lists(lists: dict[str, list[ndarray]], spec: Any, wanted: bool = Tru
     if len({len(members) for members in lists.values()}) > 1:
         lengths = {name: len(members) for name, members in lists.items()}
         raise ValueError(f"the sequences have lengths {lengths}: expected one length")
-    fields = ("weight", "grad", "exp_avg", "exp_avg_sq")
+    fields = ("weight", "grad", "first_moment", "second_moment")
     groups: Any = [dict(zip(fields, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     names = [
         {field: f"{name}[{index}]" for field, name in zip(fields, lists, strict=True)}

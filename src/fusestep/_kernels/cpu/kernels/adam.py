@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...contract import BLOCK, MOMENTS, AdamEntry
+from ...contract import BLOCK, MOMENTS, UpdateEntry
 from ...noise import noise_bits, noise_key
 from ..jobs import PIECE, AdamJob, AdamVariant
 from ..simd.access import Span, element
@@ -36,8 +36,8 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
     read_job = job_reader(AdamJob)
 
     @inlined
-    def prepare(job: AdamJob, tensor: Vec) -> tuple[AdamEntry, Constants]:
-        entry = read_entry(AdamEntry, job.partition, tensor)
+    def prepare(job: AdamJob, tensor: Vec) -> tuple[UpdateEntry, Constants]:
+        entry = read_entry(UpdateEntry, job.partition, tensor)
         t = branch(
             entry.step != 0,
             lambda: element(torch.float32, entry.step).load().to(F64) + 1.0,
@@ -53,7 +53,12 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         return entry, Constants(rate.to(real), eps.to(real), decay.to(real), key)
 
     def update(
-        job: AdamJob, entry: AdamEntry, constants: Constants, vector: Vec, i: Vec, left: Vec | None
+        job: AdamJob,
+        entry: UpdateEntry,
+        constants: Constants,
+        vector: Vec,
+        i: Vec,
+        left: Vec | None,
     ) -> None:
         def span(name: str) -> Span:
             dtype = getattr(dtypes, name)
@@ -85,9 +90,9 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         grad = load("grad")
         plain = grad * job.grad_factor
         g = branch(job.l2 == 0, lambda: plain, lambda: fma(w, job.l2, plain))
-        m = fma(load("exp_avg"), job.beta1, g * (1.0 - job.beta1))
-        v = fma(load("exp_avg_sq"), job.beta2, g * (1.0 - job.beta2) * g)
-        peak = v if dtypes.max_exp_avg_sq is None else maximum(v, load("max_exp_avg_sq"))
+        m = fma(load("first_moment"), job.beta1, g * (1.0 - job.beta1))
+        v = fma(load("second_moment"), job.beta2, g * (1.0 - job.beta2) * g)
+        peak = v if dtypes.peak_moment is None else maximum(v, load("peak_moment"))
         u = constants.rate * m / (sqrt(peak) + constants.eps)
         # An infinite weight does not decay: subtracting a share of it would give NaN.
         decrement = where(abs(w) < math.inf, fma(w, constants.decay, u), u)
@@ -98,10 +103,10 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
             w_noise, m_noise, v_noise = noise_bits(
                 constants.noise_key, index, grad.to(F32).view(I32)
             )
-        store_moment("exp_avg", m, m_noise)
-        store_moment("exp_avg_sq", v, v_noise)
-        if dtypes.max_exp_avg_sq is not None:
-            store_moment("max_exp_avg_sq", peak, v_noise)
+        store_moment("first_moment", m, m_noise)
+        store_moment("second_moment", v, v_noise)
+        if dtypes.peak_moment is not None:
+            store_moment("peak_moment", peak, v_noise)
         if variant.write_weight:
             w -= decrement
             span("weight").store(w, w_noise if dtypes.low_bits is None else HALF_UP)
@@ -114,7 +119,7 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
 
     @inlined
     def update_whole_or_tail(
-        job: AdamJob, entry: AdamEntry, constants: Constants, vector: Vec, i: Vec, left: Vec
+        job: AdamJob, entry: UpdateEntry, constants: Constants, vector: Vec, i: Vec, left: Vec
     ) -> None:
         # One branch, not one an access, lets LLVM overlap the moments' long chains.
         run = partial(update, job, entry, constants, vector, i)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...contract import AdamEntry
+from ...contract import UpdateEntry
 from ..jobs import Partition
 from ..simd.access import element
 from ..simd.binding import inlined
@@ -17,7 +17,7 @@ def build(variant: None) -> Callable[[int], None]:
 
     @inlined
     def advance(partition: Partition, tensor: Vec) -> None:
-        count = element(torch.float32, read_entry(AdamEntry, partition, tensor).step)
+        count = element(torch.float32, read_entry(UpdateEntry, partition, tensor).step)
         count.store(count.load() + 1.0)
 
     def kernel(memory: int) -> None:

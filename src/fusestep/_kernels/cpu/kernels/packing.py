@@ -25,7 +25,7 @@ def join_weight(high: Vec, low: Vec) -> Vec:
 
 def decode(code: Vec, scale: Vec, moment: str) -> Vec:
     offset = scale << 23
-    if moment != "exp_avg":
+    if moment != "first_moment":
         return ((code << 20) + offset).view(F32)
     normal = (((code & 0x7F) << 20) + offset).view(F32)
     # The second is a subnormal's value, and is the smaller for just those.
@@ -36,7 +36,7 @@ def decode(code: Vec, scale: Vec, moment: str) -> Vec:
 def encode(x: Vec, noise: Vec, moment: str) -> tuple[Vec, Vec]:
     """The codes, and the scale in every lane."""
     bits = x.to(F32).view(I32)
-    if moment != "exp_avg":
+    if moment != "first_moment":
         rounded = (_smaller(bits, QUIET_NAN) + (noise << 4)) >> 20
         scale = _larger(_largest(rounded) >> 3, SECOND_TOP) - SECOND_TOP
         return _larger(rounded, scale << 3) - (scale << 3), scale

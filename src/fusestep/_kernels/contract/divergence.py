@@ -1,0 +1,68 @@
+"""The divergence between a student's softmax and a teacher's."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class LogitTransform(NamedTuple):
+    """y = softcap * tanh(logit_scale * x / softcap)"""
+
+    logit_scale: float = 1.0
+    softcap: float | None = None
+
+
+class DivergenceSpec(NamedTuple):
+    """With S and T the student's and the teacher's softmax(y / temperature), a row's divergence is
+
+        KL(T, S) if beta is 0            KL(S, T) if beta is 1
+        beta * KL(T, M) + (1 - beta) * KL(S, M) otherwise, where M = beta * T + (1 - beta) * S
+
+    Its `LossInputs` have the classes last. The target is the teacher's logits, and a row whose
+    weight is 0 is ignored; other weights are 1.
+
+    So that nothing cancels when S is close to T, it is summed from terms that are never negative.
+    Each is max(S, T) times a function of log(S / T), and that comes from the logits' difference.
+    The log ratios of a row share a rounding error, which sum(S - T) measures and removes.
+
+    The student's y has the gradient gradient_scale * (pull - S * sum(pull)), where pull is S - T if
+    beta is 0, S * log(S / T) if beta is 1, and otherwise S * log(S / M).
+    """
+
+    beta: float
+    temperature: float = 1.0
+    student: LogitTransform = LogitTransform()
+    teacher: LogitTransform = LogitTransform()
+
+    @property
+    def kind(self) -> str:
+        return "forward" if self.beta == 0 else "reverse" if self.beta == 1 else "mixed"
+
+    @property
+    def curvature(self) -> float:
+        """Close to agreement, a row's divergence is this times var(log(S / T)) / 2."""
+        return self.beta * (1 - self.beta) or 1.0
+
+    @property
+    def gradient_scale(self) -> float:
+        return (1 - self.beta or 1.0) / self.temperature
+
+
+class DivergenceRow(NamedTuple):
+    """What forward saves, as the rows of one tensor. `top` and `rest` are as in `LossOutputs`."""
+
+    student_top: Any  # of y
+    teacher_top: Any
+    student_rest: Any
+    teacher_rest: Any
+    shift: Any  # log(1 + student_rest) - log(1 + teacher_rest)
+    pull: Any  # its sum
+    pull_below: Any  # the same without the student's top classes, which a confident row needs
+
+
+class DivergenceOutputs(NamedTuple):
+    """In the working dtype. The first two have the rows' shape, and are 0 in ignored rows."""
+
+    divergence: Tensor
+    entropy: Tensor  # of S
+    saved: Tensor

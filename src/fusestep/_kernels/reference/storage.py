@@ -1,0 +1,129 @@
+"""Reads and writes an update's tensors in any of the contract's formats, with torch operations."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..contract import MOMENTS, UpdateBatch, UpdateEntry, UpdateTensors, working_dtype
+from ..noise import noise_bits, noise_key
+from .packing import decode, encode, join_weight, split_weight
+from .sums import widest_dtype
+
+
+class _Unsigned:
+    """32-bit unsigned arithmetic, which torch lacks, on int64 tensors or ints."""
+
+    def __init__(self, value: "Tensor | int") -> None:
+        self.value = value & 0xFFFFFFFF
+
+    @staticmethod
+    def _of(other: "_Unsigned | int") -> "Tensor | int":
+        return other.value if isinstance(other, _Unsigned) else other
+
+    def __add__(self, other: "_Unsigned | int") -> "_Unsigned":
+        return _Unsigned(self.value + self._of(other))
+
+    def __xor__(self, other: "_Unsigned") -> "_Unsigned":
+        return _Unsigned(self.value ^ other.value)
+
+    def __mul__(self, other: int) -> "_Unsigned":
+        return _Unsigned(self.value * other)
+
+    def __and__(self, other: int) -> "_Unsigned":
+        return _Unsigned(self.value & other)
+
+    def __rshift__(self, other: int) -> "_Unsigned":
+        return _Unsigned(self.value >> other)
+
+
+class StoredUpdate:
+    """One update's tensors, as numbers in the working dtype. If `skip` is set, no store has effect.
+
+    With a `seed`, what is stored in bfloat16 or in bytes is rounded at random. `step` is this
+    step's number, for tensors that have no count of their own.
+    """
+
+    def __init__(
+        self,
+        tensors: UpdateTensors,
+        entry: UpdateEntry,
+        skip: Tensor | None,
+        seed: int | None,
+        step: int | None,
+    ) -> None:
+        self.tensors, self.skip, self.dtype = tensors, skip, working_dtype(tensors.weight.dtype)
+        device = tensors.weight.device
+        if tensors.step is None:
+            self.step = torch.full((), step or 0, dtype=widest_dtype(device), device=device)
+        else:
+            self.step = tensors.step.to(widest_dtype(device)) + 1
+        self._moments = [role for role in MOMENTS if getattr(tensors, role) is not None]
+        self._noise = {} if seed is None else self._noise_by_role(entry, seed)
+
+    def _noise_by_role(self, entry: UpdateEntry, seed: int) -> dict[str, Tensor]:
+        weight, grad = self.tensors.weight, self.tensors.grad
+        parts: list[Tensor | int] = [seed, seed >> 32, entry.stream, self.step.long()]
+        key = noise_key(*map(_Unsigned, parts))
+        order = torch.arange(weight.numel(), device=weight.device) + entry.first_element
+        element = _Unsigned(order.as_strided(weight.shape, weight.stride()))
+        bits = noise_bits(key, element, _Unsigned(grad.float().view(torch.int32).long()))
+        own, first, second = (part.value.int() for part in bits)
+        return {
+            "weight": own,
+            "first_moment": first,
+            "second_moment": second,
+            "peak_moment": second,
+        }
+
+    def gradient(self, factor: Tensor | None) -> Tensor:
+        grad = self.tensors.grad.to(self.dtype)
+        return grad if factor is None else grad * factor.to(self.dtype)
+
+    def weight(self, follow_rounded: bool = True) -> Tensor:
+        """With `follow_rounded`, a master gives way wherever its rounded copy has been changed."""
+        stored, rounded, low_bits = self.tensors.weight, self.tensors.rounded, self.tensors.low_bits
+        weight = stored.to(self.dtype) if low_bits is None else join_weight(stored, low_bits)
+        if rounded is None or not follow_rounded:
+            return weight
+        return torch.where(weight.to(rounded.dtype) == rounded, weight, rounded.to(self.dtype))
+
+    def moment(self, role: str) -> Tensor:
+        stored = getattr(self.tensors, role)
+        if self.tensors.scales is not None:
+            stored = decode(stored, self.tensors.scales[..., self._moments.index(role)], role)
+        return stored.to(self.dtype)
+
+    def store_weight(self, weight: Tensor) -> None:
+        if self.tensors.low_bits is None:
+            self.store(self.tensors.weight, weight, self._noise.get("weight"))
+        else:
+            high, low = split_weight(weight)
+            self.store(self.tensors.weight, high)
+            self.store(self.tensors.low_bits, low)
+        if self.tensors.rounded is not None:
+            self.store(self.tensors.rounded, weight)
+
+    def store_moment(self, role: str, moment: Tensor) -> None:
+        noise = self._noise.get(role)
+        if self.tensors.scales is not None:
+            moment, scales = encode(moment, self.tensors.scales.ndim - 2, role, noise)
+            self.store(self.tensors.scales[..., self._moments.index(role)], scales)
+        self.store(getattr(self.tensors, role), moment, noise)
+
+    def count_step(self) -> None:
+        if self.tensors.step is not None:
+            self.store(self.tensors.step, self.step)
+
+    def store(self, into: Tensor, x: Tensor, noise: Tensor | None = None) -> None:
+        if noise is not None and into.dtype is torch.bfloat16:
+            truncated = ((x.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
+            x = torch.where(x.isnan(), x, truncated)
+        into.copy_(x if self.skip is None else torch.where(self.skip, into, x.to(into.dtype)))
+
+
+def stored_updates(
+    batch: UpdateBatch, skip: Tensor | None, seed: int | None, step: int | None = None
+) -> Iterator[StoredUpdate]:
+    for tensors, entry in zip(batch.updates(), batch.table.tolist(), strict=True):
+        yield StoredUpdate(tensors, UpdateEntry(*entry), skip, seed, step)

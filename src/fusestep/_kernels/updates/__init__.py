@@ -1,0 +1,1 @@
+"""From lists of tensors to the launches of an update. No algorithm is known here."""

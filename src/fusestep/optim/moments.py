@@ -1,0 +1,90 @@
+"""float32, bfloat16 and 8-bit moments, for any algorithm, and how each becomes any other."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels.contract import working_dtype
+from . import byte_moments
+from .byte_moments import SCALES, Moment
+from .state_tensors import State, StateTensor, conformed, zeros_like
+
+StateDtype = torch.dtype | str | None
+STATE_DTYPES = (None, torch.float32, torch.bfloat16, "8bit")
+
+
+class Algorithm(NamedTuple):
+    """The moments of a group's algorithm. Their order is that of the contract's `MOMENTS`."""
+
+    name: str
+    moments: tuple[Moment, ...]
+    # Those that an option adds. A state may lack them, or hold them while the option is off.
+    optional: tuple[Moment, ...] = ()
+
+    def known_moments(self) -> tuple[Moment, ...]:
+        return tuple(dict.fromkeys(self.moments + self.optional))
+
+
+def check_option(state_dtype: StateDtype) -> None:
+    if state_dtype not in STATE_DTYPES:
+        raise ValueError(
+            f"state_dtype is {state_dtype!r}: expected None, torch.float32, torch.bfloat16 or "
+            "'8bit' (float16 is too narrow for squared gradients)"
+        )
+
+
+def are_in_bytes(param: Tensor, state_dtype: StateDtype) -> bool:
+    return state_dtype == "8bit" and byte_moments.row_axes(param) is not None
+
+
+def state_tensors(
+    algorithm: Algorithm, param_dtype: torch.dtype, state_dtype: StateDtype, in_bytes: bool
+) -> list[StateTensor]:
+    if in_bytes:
+        codes = [StateTensor(m.codes_key, m.role, torch.uint8) for m in algorithm.moments]
+        return [*codes, StateTensor(SCALES, "scales", torch.uint8)]
+    dtype = state_dtype if isinstance(state_dtype, torch.dtype) else working_dtype(param_dtype)
+    if param_dtype.is_complex:
+        dtype = param_dtype
+    return [StateTensor(moment.key, moment.role, dtype) for moment in algorithm.moments]
+
+
+def require_whole(name: str, state: State, algorithm: Algorithm, is_checkpoint: bool) -> None:
+    """A state has its step count and all its moments. Only a live one may have none of them."""
+    required = [moment for moment in algorithm.moments if moment not in algorithm.optional]
+    keys = [moment.codes_key if SCALES in state else moment.key for moment in required]
+    if is_checkpoint and keys and keys[0] not in state:
+        raise ValueError(
+            f"the state of {name} has {sorted(state)}: expected {algorithm.name}'s {keys[0]!r}"
+        )
+    if any(key in state for key in ("step", SCALES, *keys)):
+        for key in ("step", *keys):
+            if key not in state:
+                raise ValueError(f"the state of {name} has {sorted(state)}, but lacks {key!r}")
+
+
+def complete(
+    name: str,
+    param: Tensor,
+    state: State,
+    algorithm: Algorithm,
+    state_dtype: StateDtype,
+    copy: bool,
+) -> None:
+    """Give `state` its `state_tensors`, made from whichever moments it has, or else from zeros."""
+    in_bytes = are_in_bytes(param, state_dtype)
+    if SCALES in state:
+        held = tuple(moment for moment in algorithm.known_moments() if moment.codes_key in state)
+        if in_bytes and held == algorithm.moments:
+            state.update(byte_moments.checked(name, param, state, held, copy))
+            return
+        byte_moments.unpack(name, param, state, held)
+    if in_bytes:
+        byte_moments.pack(name, param, state, algorithm.moments)
+        return
+    for key, _, dtype in state_tensors(algorithm, param.dtype, state_dtype, in_bytes=False):
+        if key in state:
+            state[key] = conformed(f"{key} of {name}", state[key], param, dtype, copy)
+        else:
+            state[key] = zeros_like(param, dtype)

@@ -1,0 +1,194 @@
+"""The updates of one step: found, completed and checked, with nothing written yet."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dtensor import first_element, is_dtensor, local_part, placed_like, placement_of
+from .._kernels.tensors.memory import PLAIN_TYPES, is_wrapper, readable
+from .._kernels.updates.checks import Updates, checked_updates, require_separate
+from .._kernels.updates.columns import (
+    Column,
+    attribute_of_each,
+    differing_rows,
+    rows_alike,
+    rows_without,
+)
+from .members import Members
+from .moments import are_in_bytes
+from .state_tensors import State, real_view
+from .storage import Layout, Storage
+
+# It stands for a state's entry that is absent, or is no tensor. No layout has its dtype.
+_NO_TENSOR = torch.empty(0, dtype=torch.bool, device="cpu")
+
+
+class Work:
+    """Building one raises if any tensor is wrong, and changes nothing in the optimizer."""
+
+    def __init__(
+        self, members: Members, storages: Mapping[int, Storage], states: Mapping[Tensor, State]
+    ) -> None:
+        """All the `members` have gradients. `storages` goes by the index of a group."""
+        self.checked: list[tuple[Members, Updates]] = []  # `Members` has the updates' parameters
+        self.new_states: dict[Tensor, State] = {}  # those that had to be made or converted
+        self._gathered: dict[Tensor, Tensor] = {}  # the copies that are updated in their stead
+        self._sharded: list[Tensor] = []  # the DTensors, whose shards alone the kernels see
+        if members.params:
+            _require_listed_once(members)
+            for storage, alike in _with_one_layout(members, storages):
+                self._add(storage, alike, list(map(states.get, alike.params, repeat({}))))
+            require_separate([updates for _, updates in self.checked])
+
+    def _add(self, storage: Storage, members: Members, states: list[State]) -> None:
+        params, grads = members.params, attribute_of_each(members.params, "grad")
+        storage.check_parameter(members.name(0), params[0])
+        layout = storage.layout(params[0])
+        _require_dense(members, grads)
+        if sharded := is_dtensor(params[0]):
+            params = self._gather_where_needed(storage, params)
+        grad_types = set(map(type, grads))
+        if grad_types <= PLAIN_TYPES and not sharded and not params[0].is_complex():
+            gradients = Column.of(grads, grad_types)
+        else:
+            gradients = Column.of(list(map(_placed_gradient, params, grads)))
+
+        weights = _kernel_column(params, params[0].is_complex())
+        columns, incomplete = _state_columns(layout, states, params, weights)
+        if incomplete:
+            for row in incomplete:
+                states[row] = storage.complete(members.name(row), params[row], states[row])
+                self.new_states[members.params[row]] = states[row]
+            columns, _ = _state_columns(layout, states, params, weights)
+        if sharded:
+            self._sharded += members.params
+            self._sharded += [
+                value for state in states for value in state.values() if is_dtensor(value)
+            ]
+
+        keys = {"grad": "the gradient", **{tensor.role: tensor.key for tensor in layout.tensors}}
+
+        def name(role: str, row: int) -> str:
+            return f"{keys[role]} of {members.name(row)}" if role in keys else members.name(row)
+
+        columns = {layout.param_role: weights, **columns, "grad": gradients}
+        starts = list(map(first_element, params)) if sharded else None
+        for updates in checked_updates(columns, name, members.positions, starts):
+            self.checked.append((members.take(updates.rows), updates))
+
+    def _gather_where_needed(self, storage: Storage, params: list[Tensor]) -> list[Tensor]:
+        updated = list(map(storage.updated_tensor, params))
+        for param, tensor in zip(params, updated, strict=True):
+            if tensor is not param:
+                self._gathered[param] = tensor
+        return updated
+
+    def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors that are updated, and this rank's part of each one's gradient."""
+        params = [param for members, _ in self.checked for param in members.params]
+        if self._gathered:
+            params = [self._gathered.get(param, param) for param in params]
+        return params, [
+            grad for _, updates in self.checked for grad in updates.batch.tensors["grad"]
+        ]
+
+    def by_group(self) -> Iterator[tuple[int, Updates, range]]:
+        """The index of a group, and a run of updates that belong to it."""
+        for members, updates in self.checked:
+            start = 0
+            for group, run in groupby(members.groups):
+                stop = start + len(list(run))
+                yield group, updates, range(start, stop)
+                start = stop
+
+    def finish(self) -> None:
+        """Call it after the kernels."""
+        for param, gathered in self._gathered.items():
+            local_part(param).copy_(local_part(placed_like(param, gathered)))
+        if self._sharded:
+            torch.autograd.graph.increment_version(self._sharded)
+
+
+def _require_listed_once(members: Members) -> None:
+    identities = list(map(id, members.params))
+    if len(set(identities)) < len(identities):
+        ((repeated, _),) = Counter(identities).most_common(1)
+        raise ValueError(
+            f"{members.name(identities.index(repeated))} is listed twice in the optimizer, and "
+            "would be updated twice a step: expected each parameter once"
+        )
+
+
+def _with_one_layout(
+    members: Members, storages: Mapping[int, Storage]
+) -> Iterator[tuple[Storage, Members]]:
+    """Sets of members that are stored alike, whichever groups they are in."""
+    numbers: dict[Storage, int] = {}  # which are quicker to compare
+    number_of = {group: numbers.setdefault(s, len(numbers)) for group, s in storages.items()}
+    params, groups = members.params, members.groups
+    keys: list[list[Any]] = [list(map(number_of.get, groups)), list(map(type, params))]
+    keys.append(attribute_of_each(params, "dtype"))
+    if any(storage.state_dtype == "8bit" for storage in numbers):
+        state_dtypes = (storages[group].state_dtype for group in groups)
+        keys.append(list(map(are_in_bytes, params, state_dtypes)))
+    for rows in rows_alike(*keys):
+        yield storages[groups[rows[0]]], members.take(rows)
+
+
+def _require_dense(members: Members, grads: list[Tensor]) -> None:
+    for row in rows_without(attribute_of_each(grads, "layout"), torch.strided):
+        raise RuntimeError(
+            f"the gradient of {members.name(row)} is sparse: expected a dense one "
+            "(see torch.optim.SparseAdam)"
+        )
+
+
+def _placed_gradient(param: Tensor, grad: Tensor) -> Tensor:
+    return real_view(local_part(placed_like(param, grad)).resolve_conj())
+
+
+def checked_gradients(members: Members) -> list[Tensor]:
+    """This rank's parts, in real memory, for parameters that another rank may update."""
+    grads = attribute_of_each(members.params, "grad")
+    _require_dense(members, grads)
+    return [
+        grad
+        if is_wrapper(grad)
+        else readable(f"the gradient of {members.name(row)}", grad, strided=True)
+        for row, grad in enumerate(map(_placed_gradient, members.params, grads))
+    ]
+
+
+def _kernel_view(value: Any) -> Tensor:
+    """A kernel takes this rank's shard of a DTensor, and the real view of a complex tensor."""
+    return real_view(local_part(value)) if isinstance(value, Tensor) else _NO_TENSOR
+
+
+def _kernel_column(values: list[Any], of_complex: bool) -> Column:
+    types = set(map(type, values))
+    if types <= PLAIN_TYPES and not of_complex:
+        return Column.of(values, types)
+    return Column.of(list(map(_kernel_view, values)))
+
+
+def _state_columns(
+    layout: Layout, states: list[State], params: list[Tensor], weights: Column
+) -> tuple[dict[str, Column], Sequence[int]]:
+    """A column for each role, and the rows whose state is not as the layout calls for."""
+    columns = {}
+    incomplete = set(rows_without(list(map(layout.other_modes_keys.isdisjoint, states)), True))
+    for key, role, dtype in layout.tensors:
+        values = [state.get(key) for state in states]
+        columns[role] = column = _kernel_column(values, dtype.is_complex)
+        incomplete.update(rows_without(column.dtypes, dtype.to_real()))
+        incomplete.update(differing_rows(column.devices, weights.devices))
+        if role == "step":
+            incomplete.update(rows_without(attribute_of_each(column.tensors, "ndim"), 0))
+        elif column.tensors is not values or weights.tensors is not params:  # DTensors, perhaps
+            placements = list(map(placement_of, params))
+            incomplete.update(differing_rows(list(map(placement_of, values)), placements))
+    return columns, sorted(incomplete)
