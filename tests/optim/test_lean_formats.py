@@ -245,6 +245,32 @@ def test_state_that_was_replaced_is_checked(key):
     assert torch.equal(param, before)
 
 
+@pytest.mark.parametrize("keys", [["exp_avg", "exp_avg_sq"], ["exp_avg"]], ids=len)
+def test_moments_assigned_under_torchs_keys_replace_the_codes(keys):
+    """With these betas and gradients, every moment is a code exactly."""
+    params = torch.zeros(64, 64), torch.zeros(64, 64)
+    ours = fusestep.Adam(params[:1], betas=(0.5, 0.5), state_dtype="8bit")
+    theirs = torch.optim.Adam(params[1:], betas=(0.5, 0.5))
+    for optimizer, param in zip((ours, theirs), params, strict=True):
+        step(optimizer, torch.full((64, 64), 2.0))
+        optimizer.state[param].update({key: torch.zeros(64, 64) for key in keys})
+    assert not ours.full_precision_state(params[0])["exp_avg"].any()
+    for optimizer in (ours, theirs):
+        step(optimizer, torch.full((64, 64), -1.0))
+    expected = {"master": params[1], **theirs.state[params[1]]}
+    torch.testing.assert_close(ours.full_precision_state(params[0]), expected, atol=0, rtol=1e-6)
+    assert state_bytes(ours, params[0]) <= 2.1
+
+
+def test_an_assigned_master_replaces_the_low_bits():
+    param = torch.ones(5, dtype=BF16)
+    optimizer = fusestep.Adam([param], lr=0.0, weight_update="split")
+    step(optimizer, torch.ones(5))
+    optimizer.state[param]["master"] = master = torch.full((5,), 1.001)
+    step(optimizer, torch.ones(5))
+    assert torch.equal(optimizer.full_precision_state(param)["master"], master)
+
+
 def test_a_seed_of_none_gives_each_optimizer_its_own_noise():
     params = [torch.ones(3000, dtype=BF16) for _ in range(3)]
     optimizers = [fusestep.Adam([p], weight_update="stochastic", seed=None) for p in params]

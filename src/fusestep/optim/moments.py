@@ -76,10 +76,13 @@ def complete(
     in_bytes = are_in_bytes(param, state_dtype)
     if SCALES in state:
         held = tuple(moment for moment in algorithm.known_moments() if moment.codes_key in state)
-        if in_bytes and held == algorithm.moments:
+        # Someone may have assigned a moment under torch's key, as a restart does. That one counts.
+        assigned = {moment.key: state[moment.key] for moment in held if moment.key in state}
+        if in_bytes and held == algorithm.moments and not assigned:
             state.update(byte_moments.checked(name, param, state, held, copy))
             return
         byte_moments.unpack(name, param, state, held)
+        state.update(assigned)
     if in_bytes:
         byte_moments.pack(name, param, state, algorithm.moments)
         return

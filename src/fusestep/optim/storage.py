@@ -77,6 +77,7 @@ def _layout(storage: Storage, dtype: torch.dtype, in_bytes: bool) -> Layout:
     own_keys = {tensor.key for tensor in tensors}
     all_keys = {weights.MASTER, weights.LOW_BITS, byte_moments.SCALES}
     all_keys.update(moment.codes_key for moment in algorithm.known_moments())
+    all_keys.update(moment.key for moment in algorithm.moments)
     param_role = "rounded" if weights.MASTER in own_keys else "weight"
     return Layout(param_role, tensors, frozenset(all_keys - own_keys))
 

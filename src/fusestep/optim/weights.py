@@ -52,7 +52,7 @@ def complete(name: str, param: Tensor, state: State, weight_update: str, copy: b
     if low_bits is not None:
         low_bits = conformed(f"{LOW_BITS} of {name}", low_bits, param, torch.int16, copy)
     if weight_update == "split":
-        if low_bits is None:
+        if low_bits is None or master is not None:  # a master that was assigned counts
             low_bits = zeros_like(param, torch.int16)
             if master is not None:
                 local_part(low_bits).copy_(_low_bits_of(local_part(master)))
