@@ -158,10 +158,26 @@ def _format_1_into_another_mode(folder):
     for _, optimizer in (first, resumed):
         optimizer.convert_state(**MODES[1])
     assert_same(train(*resumed, [2]), train(*first, [2]))
-    with pytest.warns(UserWarning, match="its moments are lost"):
-        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-        load(build(True, **LEANEST), folder, planner=planner)
 
 
 def test_a_format_1_checkpoint_resumes_in_another_mode(on_two_ranks, tmp_path):
     on_two_ranks(_format_1_into_another_mode, tmp_path)
+
+
+def _partial_loads(folder):
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    torchs, split = {"kind": torch.optim.AdamW}, {"weight_update": "split"}
+    cases = [(LEANEST, {}), ({}, LEANEST), (torchs, LEANEST), (split, {}), ({"amsgrad": True}, {})]
+    for number, (saved, live) in enumerate(cases):
+        model, options = network(False), dict(saved)
+        optimizer = options.pop("kind", fusestep.AdamW)(model.parameters(), **options)
+        for _ in range(2):
+            model(torch.ones(45, dtype=torch.bfloat16)).backward()
+            optimizer.step()
+        dcp.save(state_of(model, optimizer), checkpoint_id=folder / str(number))
+        with pytest.raises(ValueError, match=r"allow_partial_load.*convert_state"):
+            load(build(True, **live), folder / str(number), planner=planner)
+
+
+def test_a_partial_load_that_would_lose_state_is_refused(on_two_ranks, tmp_path):
+    on_two_ranks(_partial_loads, tmp_path)

@@ -191,6 +191,15 @@ def test_a_run_resumes_in_another_mode(old, new):
     assert_same(contents(train(now, [3])), contents(train(at_the_step, [3])))
 
 
+def test_a_mode_that_changed_since_the_last_step_loads():
+    first = lean("master")
+    for group in first.param_groups:
+        group.update(LEAN["split, 8-bit"])
+    second = transfer(first, lean("master", ()))
+    first.load_state_dict(first.state_dict())
+    assert_same(contents(train(second, [3])), contents(train(first, [3])))
+
+
 def test_a_master_that_is_a_tie_survives_conversion():
     optimizer = lean("master")
     param = params_of(optimizer)[0]

@@ -267,7 +267,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         def take_state(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             with torch.no_grad():
                 found, groups = read_checkpoint(
-                    checkpoint, self.param_groups, self._check_group, self._storage
+                    checkpoint, self.param_groups, self.state, self._check_group, self._storage
                 )
             state.update(found)
             return {"state": {}, "param_groups": groups}

@@ -6,8 +6,7 @@ parameter's shape alone, so a checkpoint fits any number of ranks.
 
 import functools
 import math
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -109,19 +108,3 @@ def pack(name: str, param: Tensor, state: State, moments: Sequence[Moment]) -> N
             new_codes, new_scales = encode(real_view(local_part(values)), axes, moment.role)
             local_part(codes).copy_(new_codes)
             scales.copy_(new_scales)
-
-
-def warn_if_blank(saved: Iterable[State]) -> None:
-    """torch.distributed.checkpoint leaves zeros where a partial load finds nothing."""
-    codes = [
-        local_part(state["exp_avg_sq_codes"])
-        for state in saved
-        if isinstance(state, dict) and "exp_avg_sq_codes" in state and state["step"] > 1
-    ]
-    if any(part.numel() for part in codes) and not any(part.any() for part in codes):
-        warnings.warn(
-            "fusestep: every 8-bit moment in this checkpoint is 0. If it was saved in another mode "
-            "and loaded with allow_partial_load, its moments are lost: build the optimizer in the "
-            "checkpoint's mode, load it, and then call convert_state",
-            stacklevel=2,
-        )

@@ -1,11 +1,11 @@
 """Reads a checkpoint, ours or torch's, without touching the optimizer. See docs/optimizer.md."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .byte_moments import warn_if_blank
 from .options import Group, shared_max_grad_norm
+from .partial_loads import Loaded, require_whole_load
 from .state_tensors import State
 from .storage import Storage
 
@@ -16,6 +16,7 @@ VERSION_KEY = "fusestep_version"
 def read_checkpoint(
     checkpoint: dict[str, Any],
     live_groups: list[Group],
+    live_states: Mapping[Any, State],
     check_group: Callable[[Group], None],
     storage_of: Callable[[Group], Storage],
 ) -> tuple[dict[Any, State], list[Group]]:
@@ -36,12 +37,16 @@ def read_checkpoint(
 
     unclaimed = dict(checkpoint["state"])
     state: dict[Any, State] = {}
+    loaded = []
     for group, live in zip(groups, live_groups, strict=True):
+        storage, live_storage = storage_of(group), storage_of(live)
         for key, param in zip(group["params"], live["params"], strict=True):
             if found := unclaimed.pop(key, None):
                 name = f"parameter {key} in the checkpoint"
-                state[param] = storage_of(group).complete(name, param, found, copy=True)
-    warn_if_blank(checkpoint["state"].values())
+                state[param] = storage.complete(name, param, found, copy=True)
+                live_state = live_states.get(param, {})
+                loaded.append(Loaded(param, found, storage, live_state, live_storage))
+    require_whole_load(loaded)
     state.update(copy.deepcopy(unclaimed))  # as torch does: others keep their own entries here
     return state, groups
 
