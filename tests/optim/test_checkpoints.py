@@ -2,8 +2,13 @@ import copy
 import io
 import itertools
 import pickle
+from collections import UserDict, UserList
+from decimal import Decimal
+from enum import StrEnum
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -101,6 +106,28 @@ def test_the_end_of_a_linear_schedule_loads_and_steps_as_in_torch():
         assert optimizer.param_groups[0]["lr"] < 0
         results.append(contents(train(transfer(optimizer, build(kind=kind)), [10])))
     torch.testing.assert_close(*results)
+
+
+def test_options_of_other_libraries_types_are_stored_as_plain_values():
+    class Number(float):  # as ruamel.yaml has
+        pass
+
+    options = {
+        "betas": UserList([Number(0.5), np.float32(0.75)]),  # a sequence, as OmegaConf has
+        "eps": Decimal("0.125"),
+        "weight_decay": Fraction(1, 4),
+        "amsgrad": np.True_,
+        "seed": np.int64(3),
+        "weight_update": StrEnum("Update", {"HALVES": "split"}).HALVES,
+    }
+    first = build(torch.bfloat16, **options)
+    first.param_groups[1]["notes"] = UserDict(layers=np.arange(2))
+    torch.optim.lr_scheduler.LambdaLR(first, np.cos)
+    second = transfer(train(first, [0]), build(torch.bfloat16))
+    expected = {"betas": [0.5, 0.75], "eps": 0.125, "weight_decay": 0.25, "amsgrad": True}
+    expected |= {"seed": 3, "weight_update": "split", "notes": {"layers": [0, 1]}}
+    assert {key: second.param_groups[1][key] for key in expected} == expected
+    assert_same(contents(train(second, [1])), contents(train(first, [1])))
 
 
 def test_a_loaded_checkpoint_is_not_shared_and_hooks_run():

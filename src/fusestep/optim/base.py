@@ -19,7 +19,14 @@ from .clipping import StepDecision, decide, global_sum_of_squares
 from .in_backward import StepInBackward
 from .members import Members
 from .moments import Algorithm
-from .options import Group, check_seed, next_own_seed, shared_max_grad_norm, signed_seed
+from .options import (
+    Group,
+    check_seed,
+    next_own_seed,
+    plain_options,
+    shared_max_grad_norm,
+    signed_seed,
+)
 from .state_tensors import State
 from .storage import Storage
 from .work import Work, checked_gradients
@@ -44,7 +51,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         raise NotImplementedError
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
-        defaults = {**defaults, VERSION_KEY: FORMAT_VERSION}
+        defaults = {**plain_options(defaults), VERSION_KEY: FORMAT_VERSION}
         if defaults["seed"] is None:
             defaults["seed"] = next_own_seed()
         self._check_group(defaults, new=True)
@@ -95,6 +102,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             group = self.param_groups[-1]
+            group.update(plain_options(group))
             self._check_group(group, new=True)
             shared_max_grad_norm([group])
             for index, param in enumerate(group["params"]):
@@ -253,6 +261,14 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             if found := self.state.get(param):
                 storage = storages[members.groups[row]]
                 self.state[param] = storage.complete(members.name(row), param, found)
+
+    @not_compiled
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with the options in plain values, whatever a scheduler has put there."""
+        checkpoint = super().state_dict()
+        if "param_groups" in checkpoint:  # a hook may have made something else of it
+            checkpoint["param_groups"] = list(map(plain_options, checkpoint["param_groups"]))
+        return checkpoint
 
     @not_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -2,8 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 Group = dict[str, Any]
@@ -50,3 +54,25 @@ def check_seed(seed: Any) -> None:
 def signed_seed(seed: int) -> int:
     """The same 64 bits as an int64, which is what a kernel takes."""
     return (seed + 2**63) % 2**64 - 2**63
+
+
+def plain_options(group: Group) -> Group:
+    """A copy in Python's own types, which `torch.load(weights_only=True)` reads."""
+    return {key: value if key == "params" else _plain(value) for key, value in group.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Configuration libraries and NumPy have their own numbers, strings and containers."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)  # `str` would give the name of an enumeration's member
+    if isinstance(value, Integral):
+        return value if isinstance(value, bool) else int(value)
+    if isinstance(value, Real | Decimal):
+        return float(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    return value
