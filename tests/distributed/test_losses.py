@@ -78,7 +78,7 @@ def _head(placements, classes):
     ("placements", "classes"),
     [
         ([None, Shard(0), Shard(0)], 75),
-        ([None, Shard(0), Shard(0)], 1),
+        ([Replicate(), Shard(0), Shard(0)], 1),
         ([Replicate(), Shard(0), None], 75),
         ([Shard(1), Shard(0), Shard(0)], 75),
         ([Shard(0), Replicate(), Replicate()], 75),
@@ -94,7 +94,8 @@ def _bfloat16_head():
     y = torch.randint(75, (50,))
     wide = [t.double().requires_grad_() for t in operands]
     exact = torch.autograd.grad(F.cross_entropy(F.linear(*wide), y), wide)
-    x, w = operands[0].requires_grad_(), distribute_tensor(operands[1], mesh(), [Shard(0)])
+    x = distribute_tensor(operands[0], mesh(), [Replicate()]).requires_grad_()
+    w = distribute_tensor(operands[1], mesh(), [Shard(0)])
     for scratch in (None, 3000):
         options = {"gemm_dtype": torch.bfloat16, "max_scratch_bytes": scratch}
         loss = whole(fusestep.linear_cross_entropy(x, w.requires_grad_(), y, **options))

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import fusestep
 from tests.distributed.test_losses import compare
@@ -55,8 +55,8 @@ def _scores(placements, classes):
     [
         ([Shard(2)], 75),
         ([Shard(0)], 75),
-        ([None, Shard(0), Shard(0)], 75),
-        ([None, Shard(0), Shard(0)], 1),
+        ([Replicate(), Shard(0), Shard(0)], 75),
+        ([Replicate(), Shard(0), Shard(0)], 1),
         ([Shard(1), Replicate(), Replicate()], 75),
     ],
     ids=str,
@@ -65,43 +65,68 @@ def test_sharded_scores(on_two_ranks, placements, classes):
     on_two_ranks(_scores, placements, classes)
 
 
-class Policy(torch.nn.Module):
+class Tied(torch.nn.Module):
+    """It gives hidden states, so that a loss meets its head outside FSDP2's forward."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.body, self.head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 75)
+        self.head, self.teacher = torch.nn.Linear(4, 75), torch.nn.Linear(4, 75)
+        self.teacher.requires_grad_(False)
 
-    def forward(self, x, target, fused=True):
-        hidden, (weight, bias) = (
-            self.body(x),
-            (
-                p.full_tensor(grad_placements=[Partial("avg")]) if isinstance(p, DTensor) else p
-                for p in self.head.parameters()
-            ),
-        )
-        if not fused:
-            logits = F.linear(hidden, weight, bias)
-            return sum(torch_scores(logits, target)).mean() + torch_divergence(logits, x @ weight.T)
-        head = fusestep.Head(weight, bias)
-        scores = fusestep.linear_log_probs(hidden, head, target)
-        distance = fusestep.linear_divergence(hidden, head, x, weight, reduction="none")
-        return (sum(scores[:3]) + distance).mean()
+    def forward(self, tokens):
+        return F.embedding(tokens, self.head.weight).tanh()
 
 
-def _gathered(own_group):
-    plain, model = Policy(), Policy()
-    x, target = torch.randn(6, 4), torch.randint(75, (6,))
-    plain(x, target, fused=False).backward()
-    if own_group:  # never called, so it stays sharded, and forward gathers it
-        fully_shard(model.head, mesh=mesh())
-    fully_shard(model, mesh=mesh(), reshard_after_forward=True)
-    model(*(t.chunk(2)[dist.get_rank()] for t in (x, target))).backward()
-    for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
+def objective(model, tokens, target, fused=True):
+    hidden = model(tokens)
+    head, teacher = (fusestep.Head(m.weight, m.bias) for m in (model.head, model.teacher))
+    if not fused:
+        logits, teacher_logits = head_logits(hidden, head), head_logits(hidden, teacher)
+        losses = F.cross_entropy(logits, target) + torch_divergence(logits, teacher_logits)
+        return losses + sum(torch_scores(logits, target)[1:]).mean()
+    losses = fusestep.linear_cross_entropy(hidden, head.weight, target, linear_bias=head.bias)
+    losses = losses + fusestep.linear_divergence(hidden, head, hidden, teacher)
+    return losses + sum(fusestep.linear_log_probs(hidden, head, target)[1:3]).mean()
+
+
+def _outside_forward(same_batch):
+    plain, model = Tied(), fully_shard(Tied(), mesh=mesh(), reshard_after_forward=True)
+    batch = torch.randint(75, (2, 6))
+    own = batch if same_batch else batch.chunk(2, dim=1)[dist.get_rank()]
+    objective(plain, *batch, fused=False).backward()
+    loss = objective(model, *own)
+    torch.testing.assert_close(loss, objective(plain, *own, fused=False))
+    loss.backward()
+    for found, expected in zip(model.head.parameters(), plain.head.parameters(), strict=True):
+        assert found.grad.placements == found.placements
         torch.testing.assert_close(whole(found.grad), expected.grad)
-    with pytest.raises(NotImplementedError, match="full_tensor"):
-        fusestep.linear_divergence(x, model.head.weight, x, plain.head.weight)
+
+    # The tied head gets one gradient from the loss, and a later one from FSDP2.
+    model.zero_grad()
+    optimizer = fusestep.Adam(model.head.parameters(), eps=0.1)
+    with optimizer.step_in_backward():
+        objective(model, *own).backward()
+    torch.optim.Adam(plain.head.parameters(), eps=0.1).step()
+    torch.testing.assert_close(whole(model.head.weight), plain.head.weight, atol=1e-7, rtol=0)
 
 
-@pytest.mark.parametrize("own_group", [False, True])
-def test_a_head_that_fsdp_has_gathered(on_two_ranks, own_group):
-    on_two_ranks(_gathered, own_group)
+@pytest.mark.parametrize("same_batch", [False, True])
+def test_a_head_that_fsdp_has_sharded_is_gathered(on_two_ranks, same_batch):
+    on_two_ranks(_outside_forward, same_batch)
+
+
+def _other_placements():
+    x, weight, target = torch.randn(6, 4), torch.randn(75, 4), torch.randint(75, (6,))
+    F.cross_entropy(x @ weight.requires_grad_().T, target).backward()
+    own_x, own_target = (t.chunk(2)[dist.get_rank()] for t in (x, target))
+    for placement in (Replicate(), Shard(1)):
+        head = distribute_tensor(weight.detach(), mesh(), [placement]).requires_grad_()
+        fusestep.linear_cross_entropy(own_x, head, own_target).backward()
+        torch.testing.assert_close(whole(head.grad), weight.grad)
+    with pytest.raises(NotImplementedError, match="to_local"):
+        fusestep.linear_divergence(distribute_tensor(x, mesh(), [Shard(0)]), head, x, weight)
+
+
+def test_a_head_of_any_placement_has_its_gradient_averaged(on_two_ranks):
+    on_two_ranks(_other_placements)

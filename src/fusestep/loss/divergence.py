@@ -22,6 +22,7 @@ from .divergence_rows import Divergence
 from .head import Head, blank_logits, check_gemm_options, checked_head
 from .linear.driver import Chunked, early_gradients
 from .linear.gemms import default_gemm_dtype
+from .sharded.gathering import gathered_for
 
 _fused = with_autograd("divergence", Divergence, ("logits", "teacher", "mask", "normalizer"))
 _HEADS = [f"{side}{name}" for side in ("", "teacher_") for name in ("hidden", "head", "bias")]
@@ -81,8 +82,8 @@ def _constant(tensor: Any) -> Any:
 def _refuse_dtensors(*tensors: Any) -> None:
     if any_dtensor(*tensors):
         raise NotImplementedError(
-            "a divergence does not take DTensors: gather a sharded head with .full_tensor(), "
-            "and take sharded rows with .to_local()"
+            "a divergence takes no DTensor but a head: take this rank's rows with .to_local(), "
+            "or gather sharded classes with .full_tensor()"
         )
 
 
@@ -168,6 +169,7 @@ def linear_divergence(
         >>> linear_divergence(hidden, weight, torch.ones(3, 1), torch.tensor([[0.0], [2.0]]))
         tensor(0.3278)
     """
+    head, teacher_head = gathered_for(input, head, teacher_head)
     student, transform = checked_head(head, input)
     teacher, teacher_transform = checked_head(teacher_head, teacher_input, "teacher_")
     _refuse_dtensors(*student, *teacher, mask, normalizer)

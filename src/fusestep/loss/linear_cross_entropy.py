@@ -16,6 +16,7 @@ from .head import blank_logits, check_gemm_options, check_operands
 from .linear.driver import Chunked, early_gradients
 from .linear.gemms import default_gemm_dtype
 from .sharded.dtensors import sharded_linear
+from .sharded.gathering import gathered_for
 from .stats import with_stats
 
 _fused = with_autograd(
@@ -66,6 +67,9 @@ def linear_cross_entropy(
         >>> linear_cross_entropy(hidden, head, torch.tensor([3, -100]))
         tensor(2.3026)
     """
+    linear_weight, linear_bias, target, weight, sample_weight, normalizer = gathered_for(
+        input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
+    )
     check_operands(input, linear_weight, linear_bias, ("input", "linear_weight", "linear_bias"))
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     ignore_index = -100 if ignore_index is None else ignore_index

@@ -22,6 +22,7 @@ from .linear.driver import Chunked
 from .linear.gemms import default_gemm_dtype
 from .scores_rows import TokenScores
 from .sharded.dtensors import sharded, sharded_linear
+from .sharded.gathering import gathered_for
 
 _fused = with_autograd("log_probs", TokenScores, ("logits", "target", "ids"))
 _fused_linear = with_autograd(
@@ -161,6 +162,7 @@ def linear_log_probs(
         >>> linear_log_probs(hidden, weight, torch.tensor([3, -100])).log_prob
         tensor([-2.3026,  0.0000])
     """
+    head, target, ids = gathered_for(input, head, target, ids)
     operands, transform = checked_head(head, input)
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     dtype = gemm_dtype or default_gemm_dtype(input.dtype, operands[1].dtype, input.device.type)

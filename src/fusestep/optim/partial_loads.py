@@ -51,8 +51,8 @@ def require_whole_load(loaded: Sequence[Loaded]) -> None:
     lacking = [each for each in loaded if each.missing_keys()]
     if lacking and (lacking[0].was_filled_in_place or all(map(Loaded.has_blank_moments, lacking))):
         raise ValueError(
-            f"the checkpoint was saved in another mode, and its {sorted(lacking[0].missing_keys())} "
-            f"were not loaded, as happens with allow_partial_load. {_REMEDY}"
+            f"the checkpoint is of another mode, and its {sorted(lacking[0].missing_keys())} were "
+            f"not loaded, as happens with allow_partial_load. {_REMEDY}"
         )
 
     # torch's own checkpoints name no mode. Only gradients that were all 0 also leave blank codes.

@@ -150,13 +150,11 @@ def sharded(run: Run, loss: Shardable, tensors: Tensors, inplace: bool) -> list[
 
 @not_compiled
 def sharded_linear(run: Run, loss: Chunked[Shardable], tensors: Tensors) -> list[Any]:
-    """The results are DTensors if the hidden state is one."""
+    """For a hidden state that is a DTensor. So are the results."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     (hidden, weight, bias), spec = tensors[:3], loss.rows.spec
-    if not (is_dtensor(hidden) or is_dtensor(weight)):
-        raise TypeError("the input and the head are ordinary tensors, but another is a DTensor")
-    mesh = (weight if is_dtensor(weight) else hidden).device_mesh
+    mesh = hidden.device_mesh
     replicated = [Replicate()] * mesh.ndim
     class_axis = _axis_splitting(_plain_shards(weight, mesh), 0)
     row_placements = [
@@ -182,4 +180,4 @@ def sharded_linear(run: Run, loss: Chunked[Shardable], tensors: Tensors) -> list
     shard = _on_shard(loss.rows, rows, weight, 0)
     loss = replace(loss, rows=shard, group=rows.group, widest_shard=widest)
     outputs = run(loss, (local, *head, *others))
-    return rows.finish(outputs, spec) if is_dtensor(hidden) else outputs
+    return rows.finish(outputs, spec)
