@@ -12,9 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
-from fusestep._kernels import cpu, reference
+from fusestep._kernels import cpu, front, reference
 from fusestep._kernels.contract import DivergenceSpec, ExtraGradient, LossInputs, LossSpec
-from fusestep._kernels.cpu import loss_setup
+from fusestep._kernels.cpu import loss_settings
 from tests.helpers import working
 
 # A shape and the step between its classes, for each way of filling a vector.
@@ -142,7 +142,10 @@ def main(dtype):
                 run_post_training(fence, dtype, *shapes[-1])
         other = torch.bfloat16 if dtype is torch.float32 else torch.float32
         run_loss(fence, dtype, (64, 2000), 1, other, False)
-        with mock.patch.object(loss_setup, "LEAST_STREAMED", 0):
+        with (
+            mock.patch.object(loss_settings, "LEAST_STREAMED", 0),
+            mock.patch.object(front, "plan", front.plan.__wrapped__),
+        ):
             for shape in ((2, 160), (2, 3, 32)):
                 run_loss(fence, dtype, shape, 1, torch.int64, True)
         run_adam(fence, dtype)

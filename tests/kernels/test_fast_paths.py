@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusestep
+from fusestep._kernels import front
 from fusestep._kernels.cpu import cross_entropy as launcher
-from fusestep._kernels.cpu import loss_setup
+from fusestep._kernels.cpu import loss_settings
 from fusestep._kernels.cpu.build import compile_kernel, instruction_set
 from fusestep._kernels.updates import launches
 from fusestep.optim.storage import Storage
@@ -52,11 +53,12 @@ def variants(monkeypatch):
     """Of each CPU loss kernel that runs."""
     seen = []
 
-    def setup_for(request):
-        seen.append(loss_setup.variant_for(request))
-        return loss_setup.setup_for.__wrapped__(request)
+    def variant_for(call):
+        seen.append(loss_settings.variant_for(call))
+        return seen[-1]
 
-    monkeypatch.setattr(launcher, "setup_for", setup_for)
+    monkeypatch.setattr(front, "plan", front.plan.__wrapped__)
+    monkeypatch.setattr(launcher, "variant_for", variant_for)
     return seen
 
 
@@ -83,7 +85,7 @@ def test_large_aligned_outputs_go_round_the_cache(variants, monkeypatch, dtype, 
     x = (torch.randn(shape) * 5).to(dtype)
     y = torch.randint(shape[1], shape[:1] + shape[2:]).index_fill(0, torch.tensor(1), -100)
     expected = loss_and_grad(fusestep.cross_entropy, x, y)
-    monkeypatch.setattr(loss_setup, "LEAST_STREAMED", x.nbytes)
+    monkeypatch.setattr(loss_settings, "LEAST_STREAMED", x.nbytes)
     for inplace in (False, True):
         found = loss_and_grad(fusestep.cross_entropy, x.clone(), y, inplace_backward=inplace)
         assert all(map(torch.equal, found, expected))
@@ -94,7 +96,7 @@ def test_the_kernels_use_the_widest_registers():
     register = {"AVX-512": "zmm", "AVX2": "ymm"}.get(instruction_set().split()[0])
     if register is None:
         pytest.skip("reads x86 assembly")
-    variant = loss_setup.LossVariant(torch.float32, torch.int64, 32, 32, *[False] * 9)
+    variant = loss_settings.LossVariant(torch.float32, torch.int64, 32, 32, *[False] * 9)
     for name in ("loss_forward", "loss_backward"):
         lines = compile_kernel(name, variant, f"widest_{name}")._library.get_asm_str().splitlines()
         assert sum("vfmadd" in line and register in line for line in lines) >= 8

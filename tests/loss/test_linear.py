@@ -7,9 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fusestep import LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
 from fusestep._kernels.contract import LossSpec
-from fusestep.loss.cross_entropy_rows import CrossEntropy
 from fusestep.loss.linear import driver, gemms
 from fusestep.loss.linear.driver import Chunked
+from fusestep.loss.rows.cross_entropy import CrossEntropy
 from fusestep.loss.schema import flatten
 from tests.helpers import DTYPES, assert_ulps, torch_loss, working
 
@@ -155,8 +155,8 @@ def test_scratch_stays_within_its_budget(dtype, gemm_dtype, no_kept_buffers, mon
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_ignored_rows_may_hold_nan(dtype, monkeypatch, why_all_rows, create_graph, reduction):
     if why_all_rows == "labels on the device":  # where rows are never picked out
-        work = driver._work
-        monkeypatch.setattr(driver, "_work", lambda *a: work(*a[:3], may_skip=False))
+        choose = driver.choose_rows
+        monkeypatch.setattr(driver, "choose_rows", lambda *a: choose(*a[:3], may_skip=False))
     (x, w, b), y = problem(dtype=torch.float16)
     weights, results = torch.rand(y.shape), []
     for filler in (0, torch.nan):
@@ -191,7 +191,7 @@ def test_compiles_as_one_graph(reduction, compiler):
 def test_opcheck(reduction):
     operands, y = problem()
     rows, early = CrossEntropy(LossSpec(2, reduction, -100), stats=True), [reduction != "none"] * 3
-    others = (y, None, None, None, *flatten(Chunked(rows, torch.float32, None, early)))
+    others = (y, None, None, None, None, *flatten(Chunked(rows, torch.float32, None, early)))
     torch.library.opcheck(torch.ops.fusestep.linear_cross_entropy, (*operands, *others))
     upstream = torch.randn(y.shape if reduction == "none" else ())
     arguments = ([], [upstream], [True, False, True], *(t.detach() for t in operands), *others)

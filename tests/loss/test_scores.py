@@ -61,7 +61,7 @@ def test_an_unused_output_costs_no_backward_work(monkeypatch):
     monkeypatch.setattr(
         cpu, "loss_backward", lambda *a, **k: extras.append(k["extra"]) or backward(*a, **k)
     )
-    monkeypatch.setattr(fusestep.loss.selection.Selection, "backward", None)
+    monkeypatch.setattr(fusestep.loss.rows.selection.Selection, "backward", None)
     x, (target, ids) = torch.randn(4, 1031, requires_grad=True), labels_and_ids((4,), 1031)
     for name in ("log_prob", "logsumexp", "entropy"):
         getattr(log_probs(x, target, ids=ids, temperature=0.7), name).sum().backward()

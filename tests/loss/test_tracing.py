@@ -5,8 +5,10 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing._internal.two_tensor import TwoTensor
 
+import fusestep
 from fusestep import cross_entropy, linear_cross_entropy
 from tests.helpers import loss_and_grad
 
@@ -114,3 +116,33 @@ def test_a_trace_given_other_shapes_raises_and_reads_nothing():
     for arguments in ((x, y[:3]), (x, y.int()), (x.int(), y)):
         with pytest.raises(RuntimeError, match="changed its shape, dtype or device"):
             traced(*arguments)
+
+
+def every_float(x, w, y, value):
+    logits, head = F.linear(x, w), fusestep.Head(w, logit_scale=value, softcap=9 * value)
+    options = {"logit_scale": value, "softcap": 9 * value, "z_loss": value / 9, "normalizer": value}
+    return (
+        cross_entropy(logits, y, label_smoothing=value, **options)
+        + linear_cross_entropy(x, w, y, **options)
+        + fusestep.linear_log_probs(x, head, y, temperature=value).entropy.sum()
+        + fusestep.divergence(logits, logits.flip(0), beta=value, temperature=value)
+        + fusestep.linear_divergence(x, head, x.flip(0), w, temperature=value, normalizer=value)
+    )
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_floats_that_change_at_each_call_compile_twice(compiler):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(every_float, backend=counter, fullgraph=True)
+    for value in (0.3, 0.4, 0.55, 0.7, 0.9):
+        arguments = (*problem(), value)
+        torch.testing.assert_close(*(loss_and_grad(f, *arguments) for f in (compiled, every_float)))
+    assert counter.frame_count == 2
+    if compiler == "eager":
+        x, *others = arguments
+        grads = [
+            torch.autograd.grad(f(x.requires_grad_(), *others), x, create_graph=True)
+            for f in (compiled, every_float)
+        ]
+        torch.testing.assert_close(*grads)

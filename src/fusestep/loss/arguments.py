@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._kernels.contract import FLOAT_DTYPES, LossSpec, row_shape, working_dtype
+from .._kernels.contract import FLOAT_DTYPES, LogitTransform, LossSpec, row_shape, working_dtype
+from .schema import as_tensor
 
 REDUCTIONS = ("mean", "sum", "none")
 LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -20,73 +21,60 @@ def check_reduction(reduction: str, allowed: tuple[str, ...] = REDUCTIONS) -> No
         raise ValueError(f"reduction is {reduction!r}: expected {choices}")
 
 
-def check_ignore_index(ignore_index: int) -> None:
+def checked_ignore_index(ignore_index: int) -> int:
     if not isinstance(ignore_index, int) and not hasattr(ignore_index, "__index__"):
         raise TypeError(f"ignore_index is {ignore_index!r}: expected an integer")
     if not -(2**63) <= int(ignore_index) < 2**63:
         raise ValueError(f"ignore_index is {ignore_index}: expected a 64-bit integer")
+    return int(ignore_index)
 
 
-def check_transform(logit_scale: float, softcap: float | None, owner: str = "") -> None:
-    if not -math.inf < _number(f"{owner}logit_scale", logit_scale) < math.inf:
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, (float, int, Real, torch.SymInt, torch.SymFloat)):
+        return float(value)
+    raise TypeError(f"{name} is a {type(value).__name__}: expected a Python number")
+
+
+def checked_transform(logit_scale: float, softcap: float | None, owner: str = "") -> LogitTransform:
+    """`owner` goes before the arguments' names."""
+    scale = _number(f"{owner}logit_scale", logit_scale)
+    if not -math.inf < scale < math.inf:
         raise ValueError(f"{owner}logit_scale is {logit_scale}: expected a finite number")
-    if softcap is not None and not 0 < _number(f"{owner}softcap", softcap) < math.inf:
+    cap = None if softcap is None else _number(f"{owner}softcap", softcap)
+    if cap is not None and not 0 < cap < math.inf:
         raise ValueError(f"{owner}softcap is {softcap}: expected None or a finite number above 0")
+    return LogitTransform(scale, cap)
 
 
 def checked_temperature(temperature: float) -> float:
-    if not 0 < _number("temperature", temperature) < math.inf:
+    if not 0 < (number := _number("temperature", temperature)) < math.inf:
         raise ValueError(f"temperature is {temperature}: expected a finite number above 0")
-    return float(temperature)
+    return number
 
 
 def checked_share(name: str, share: float) -> float:
-    if not 0 <= _number(name, share) <= 1:
+    if not 0 <= (number := _number(name, share)) <= 1:
         raise ValueError(f"{name} is {share}: expected 0 to 1")
-    return float(share)
+    return number
 
 
-class LossOptions(NamedTuple):
-    ignore_index: int
-    reduction: str
-    label_smoothing: float
-    logit_scale: float
-    softcap: float | None
-    z_loss: float
-
-    def check(self) -> None:
-        check_reduction(self.reduction)
-        check_ignore_index(self.ignore_index)
-        checked_share("label_smoothing", self.label_smoothing)
-        check_transform(self.logit_scale, self.softcap)
-        if not 0 <= _number("z_loss", self.z_loss) < math.inf:
-            raise ValueError(f"z_loss is {self.z_loss}: expected a finite number, at least 0")
-
-    def spec(self, dim: int, dense: bool) -> LossSpec:
-        self.check()
-        if dense and self.ignore_index >= 0:
-            raise ValueError(
-                f"ignore_index is {self.ignore_index}, but target holds probabilities, not labels: "
-                "give those rows a sample_weight of 0 instead"
-            )
-        smoothing = float(self.label_smoothing)
-        return LossSpec(
-            dim,
-            self.reduction,
-            None if dense else int(self.ignore_index),
-            1.0 - smoothing,
-            smoothing,
-            float(self.logit_scale),
-            None if self.softcap is None else float(self.softcap),
-            float(self.z_loss),
-        )
-
-
-def _number(name: str, value: float) -> float:
-    # A tensor is refused: its gradient would be dropped in silence.
-    if not isinstance(value, (float, int, Real, torch.SymInt, torch.SymFloat)):
-        raise TypeError(f"{name} is a {type(value).__name__}: expected a Python number")
-    return value
+def loss_spec(
+    dim: int,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+) -> LossSpec:
+    """A cross-entropy's options, checked. From here to the kernel, this is their only form."""
+    check_reduction(reduction)
+    ignored = checked_ignore_index(ignore_index)
+    smoothing = checked_share("label_smoothing", label_smoothing)
+    scale, cap = checked_transform(logit_scale, softcap)
+    if not 0 <= (penalty := _number("z_loss", z_loss)) < math.inf:
+        raise ValueError(f"z_loss is {z_loss}: expected a finite number, at least 0")
+    return LossSpec(dim, reduction, ignored, 1.0 - smoothing, smoothing, scale, cap, penalty)
 
 
 def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -> None:
@@ -163,25 +151,31 @@ def checked_weight(
     return weight.to(working_dtype(like.dtype))
 
 
-def checked_arguments(
+def checked_tensors(
     logits: Tensor,
-    others: Sequence[Any],
-    options: LossOptions,
-    axis: int,
+    spec: LossSpec,
+    target: Tensor,
+    weight: Tensor | None,
+    sample_weight: Tensor | None,
+    normalizer: float | Tensor | None,
     host_labels: bool = False,
-) -> tuple[LossSpec, tuple[Any, ...]]:
-    """`others` are the target, weight, sample weight and normalizer. The logits are not read."""
-    (target, weight, sample_weight, normalizer), shape = others, logits.shape
-    target = checked_target(target, shape, axis, None if host_labels else logits.device)
-    spec = options.spec(axis, target.is_floating_point())
+) -> tuple[Any, ...]:
+    """A cross-entropy's tensors after the logits, whose values are not read."""
+    shape = logits.shape
+    target = checked_target(target, shape, spec.dim, None if host_labels else logits.device)
+    if spec.ignore_index is not None and spec.ignore_index >= 0 and target.is_floating_point():
+        raise ValueError(
+            f"ignore_index is {spec.ignore_index}, but target holds probabilities, not labels: "
+            "give those rows a sample_weight of 0 instead"
+        )
     if weight is not None:
-        weight = checked_weight("weight", weight, (shape[axis],), "class", logits)
+        weight = checked_weight("weight", weight, (shape[spec.dim],), "class", logits)
     if sample_weight is not None:
-        rows = row_shape(shape, axis)
+        rows = row_shape(shape, spec.dim)
         sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", logits)
     if normalizer is not None:
-        normalizer = checked_normalizer(normalizer, options.reduction, logits)
-    return spec, (target, weight, sample_weight, normalizer)
+        normalizer = checked_normalizer(normalizer, spec.reduction, logits)
+    return target, weight, sample_weight, normalizer
 
 
 def checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor) -> Tensor:
@@ -192,7 +186,7 @@ def checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor)
         )
     dtype = working_dtype(like.dtype)
     if not isinstance(normalizer, Tensor):
-        return torch.full((), _number("normalizer", normalizer), dtype=dtype, device=like.device)
+        return as_tensor(_number("normalizer", normalizer), dtype, like.device)
     check_tensor("normalizer", normalizer)
     if normalizer.numel() != 1:
         raise ValueError(f"normalizer has shape {list(normalizer.shape)}: expected one element")

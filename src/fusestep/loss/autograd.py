@@ -1,62 +1,31 @@
-"""The one forward and backward pair of every loss, as a Function and as a registered op.
+"""The one forward and backward of every loss, as a Function and as a registered op.
 
 Plain tensors in eager mode take the Function, which costs a fraction of an op's dispatch. Tracers
 and subclasses take the op. Derivatives that no kernel gives come from the loss's `reference`.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import compress, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._kernels.tensors.memory import readable
 from . import modes
-from .modes import Tensors
-from .schema import OptionsSchema, flatten
+from .base import Flags, Loss, Tensors
+from .ops import LossOps
 
-Flags = Sequence[bool]
-
-
-class Loss(ABC):
-    """A dataclass of options. Its methods take the call's tensors, always in one order."""
-
-    operands = 1  # how many of the tensors, from the first, `backward` can differentiate
-    # If any is set, forward keeps a factor, and these operands' gradients but for that factor.
-    early: Flags = ()
-
-    @property
-    @abstractmethod
-    def outputs(self) -> tuple[bool, ...]:
-        """For each result that the caller gets: whether it is differentiable. Those come first."""
-
-    @abstractmethod
-    def forward(self, tensors: Tensors) -> list[Tensor]:
-        """From the kernels: the outputs, then what is kept for the first backward pass."""
-
-    @abstractmethod
-    def empty_results(self, tensors: Tensors) -> list[Tensor]:
-        """Their shapes and dtypes, from tensors that need hold no data."""
-
-    @abstractmethod
-    def backward(
-        self, tensors: Tensors, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
-    ) -> list[Tensor]:
-        """The wanted gradients. `kept` may be empty; an unused output's upstream is None."""
-
-    @abstractmethod
-    def reference(self, tensors: Tensors) -> list[Tensor]:
-        """The outputs, from torch operations that autograd can differentiate in any way."""
+Run = Callable[..., list[Tensor]]
 
 
-def released(grad: Tensor, logits: Tensor) -> Tensor:
-    """A kernel's gradient, for autograd. It may have been written over the logits."""
-    if grad is not logits:
-        return grad
-    torch.autograd.graph.increment_version(logits)
-    return logits.detach()
+class _Context(NamedTuple):
+    """What a backward pass needs, beside the saved tensors and what forward kept."""
+
+    loss: Loss
+    ops: LossOps
+    inplace: bool = False  # the gradient may overwrite the first tensor
+    is_op: bool = False  # forward ran as the op, whose results must stay as they are
+    varying: Tensor | None = None  # see `schema.flatten`
 
 
 def scaled_gradients(
@@ -74,37 +43,67 @@ def scaled_gradients(
     return results
 
 
-def _remember(ctx: Any, loss: Loss, tensors: Tensors, kept: list[Tensor], inplace: bool) -> None:
+def _remember(ctx: Any, context: _Context, tensors: Tensors, kept: Tensors) -> None:
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
     # Saved-tensor hooks may hand back other values than forward saw, which `kept` would not fit.
     # They also switch off the check that stops others from using an overwritten tensor.
     hooked = modes.hooks_are_active()
-    ctx.loss, ctx.kept = loss, [] if hooked and not any(loss.early) else kept
-    ctx.inplace = inplace and not hooked and not modes.made_under_hooks(tensors[0])
+    if context.inplace and (hooked or modes.made_under_hooks(tensors[0])):
+        context = context._replace(inplace=False)
+    ctx.context, ctx.kept = context, [] if hooked and not context.loss.keeps_under_hooks else kept
 
 
-def _backward(ctx: Any, upstreams: Tensors, needed: Flags, op: Any) -> list[Any]:
-    """A gradient, or None, for each tensor in `needed`."""
-    loss, tensors = ctx.loss, ctx.saved_tensors
+def _backward(ctx: Any, upstreams: Tensors, needed: Flags) -> list[Tensor | None]:
+    """A gradient, or None, for each of the loss's tensors."""
+    context, tensors = ctx.context, ctx.saved_tensors
     kept, ctx.kept = ctx.kept, []  # freed now, so a second pass works it out again
     used = [upstream for upstream in upstreams if upstream is not None]
     if not used:
         return [None] * len(needed)
-    wanted, seen = list(needed[: loss.operands]), modes.intercepted([*tensors, *used])
-    if True in needed[len(wanted) :] or modes.backward_needs_torch_operations(used):
+
+    operands = context.loss.operands
+    if any(needed[operands:]) or modes.backward_needs_torch_operations(used):
+        loss = context.ops.with_varying_floats(context.loss, context.varying)
         grads = _backward_by_reference(loss, tensors, upstreams, needed)
-    elif loss.early == wanted and kept:
-        factor = upstreams[0] * kept[0]
-        if ctx.owns_results and not seen:
-            grads = scaled_gradients(kept[1:], factor, tensors, wanted)
-        else:  # an op's results must stay as they are
-            grads = [grad * factor for grad in kept[1:]]
-    elif seen:
-        grads = op(kept, list(upstreams), wanted, *tensors, *flatten(loss))
     else:
-        grads = loss.backward(tensors, kept, upstreams, wanted, ctx.inplace)
-    return [grads.pop(0) if need else None for need in needed] if False in needed else grads
+        as_op = context.is_op or modes.intercepted([*tensors, *used])
+        wanted = list(needed[:operands])
+        grads = _backward_by_kernels(context, tensors, kept, upstreams, wanted, as_op)
+    return [grads.pop(0) if is_needed else None for is_needed in needed]
+
+
+def _backward_by_kernels(
+    context: _Context,
+    tensors: Tensors,
+    kept: Tensors,
+    upstreams: Tensors,
+    wanted: Flags,
+    as_op: bool,
+) -> list[Tensor]:
+    loss = context.loss
+    if any(loss.early):
+        if kept and loss.early == wanted:
+            return _finish_early_gradients(tensors, kept, upstreams[0], wanted, as_op)
+        kept = []
+    if as_op:
+        return context.ops.backward(loss, context.varying, tensors, kept, upstreams, wanted)
+
+    grads = loss.backward(tensors, kept, upstreams, wanted, context.inplace)
+    if grads[0] is tensors[0]:
+        torch.autograd.graph.increment_version(tensors[0])  # a kernel wrote through its address
+        grads[0] = tensors[0].detach()
+    return grads
+
+
+def _finish_early_gradients(
+    tensors: Tensors, kept: Tensors, upstream: Tensor, wanted: Flags, out_of_place: bool
+) -> list[Tensor]:
+    missing_factor, *grads = kept
+    factor = upstream * missing_factor
+    if out_of_place:
+        return [grad * factor for grad in grads]
+    return scaled_gradients(grads, factor, tensors, wanted)
 
 
 def _backward_by_reference(
@@ -113,104 +112,67 @@ def _backward_by_reference(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep the tensors' hooks from firing, and one tensor's history from another's.
-        aliases = [t.view_as(t) if need else t for t, need in zip_longest(tensors, needed)]
-        pairs = zip(loss.reference(aliases), upstreams, strict=False)
-    outputs, used = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
-    leaves = [alias for alias, need in zip_longest(aliases, needed) if need]
-    return list(torch.autograd.grad(outputs, leaves, used, create_graph=create_graph))
+        aliases = [
+            tensor.view_as(tensor) if is_needed else tensor
+            for tensor, is_needed in zip_longest(tensors, needed)
+        ]
+        outputs = loss.reference(aliases)
+    used = [index for index, upstream in enumerate(upstreams) if upstream is not None]
+    grads = torch.autograd.grad(
+        [outputs[index] for index in used],
+        list(compress(aliases, needed)),
+        [upstreams[index] for index in used],
+        create_graph=create_graph,
+    )
+    return list(grads)
 
 
 class FusedLoss(torch.autograd.Function):
-    """Only what is differentiated goes through `apply`, which charges for each tensor."""
+    """`apply` charges for each tensor, so only the differentiable ones go in and out through it."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *operands: Any) -> tuple[Tensor, ...]:
-        (loss, tensors, inplace, ctx.backward_op, detached), ctx.owns_results = call, True
-        results, outputs = loss.forward(tensors), loss.outputs
-        differentiable, given = sum(outputs), len(outputs)
-        _remember(ctx, loss, tensors, results[given:], inplace)
-        detached += results[differentiable:given]
+        context, tensors, detached_outputs = call
+        results, outputs = context.loss.forward(tensors), context.loss.outputs
+        differentiable = sum(outputs)
+        detached_outputs += results[differentiable : len(outputs)]
+        _remember(ctx, context, tensors, kept=results[len(outputs) :])
         return tuple(results[:differentiable])
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Any) -> tuple[Any, ...]:
-        return None, *_backward(ctx, upstreams, ctx.needs_input_grad[1:], ctx.backward_op)
+        return None, *_backward(ctx, upstreams, ctx.needs_input_grad[1:])
 
 
-def _register_ops(name: str, kind: Any, tensor_names: Sequence[str]) -> tuple[Any, Any]:
-    options, count = OptionsSchema(kind), len(tensor_names)
-    arguments = ", ".join([*(f"Tensor? {name}" for name in tensor_names), options.declaration()])
-
-    def split(flat: Sequence[Any]) -> tuple[Loss, Tensors]:
-        return options.rebuild(iter(flat[count:])), flat[:count]
-
-    def forward(*flat: Any) -> list[Tensor]:
-        loss, tensors = split(flat)
-        return loss.forward(tensors)
-
-    def empty_results(*flat: Any) -> list[Tensor]:
-        loss, tensors = split(flat)
-        return loss.empty_results(tensors)
-
-    def empty_grads(kept: Any, upstreams: Any, wanted: Any, *flat: Any, **where: Any) -> Any:
-        return [torch.empty_like(t, **where) for t, want in zip(flat, wanted, strict=False) if want]
-
-    def backward(kept: Any, upstreams: Any, wanted: Any, *flat: Any) -> list[Tensor]:
-        loss, tensors = split(flat)
-        # A compiled graph saves these, so its hooks may have changed them.
-        expected = loss.empty_results([t if t is None else t.to("meta") for t in tensors])
-        forms = [[(t.shape, t.dtype) for t in ts] for ts in (kept, expected[len(loss.outputs) :])]
-        kept = [readable("a saved tensor", t) for t in kept] if forms[0] == forms[1] else []
-        grads = loss.backward(tensors, kept, upstreams, wanted, False)
-        promised = empty_grads(kept, upstreams, wanted, *flat, device="meta")
-        return list(map(_laid_out_as, promised, grads))
-
+def _make_differentiable(ops: LossOps) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-        (loss, tensors), ctx.owns_results = split(inputs), False
+        tensors, varying, loss = ops.parse(inputs)
         ctx.mark_non_differentiable(*output[sum(loss.outputs) :])
-        _remember(ctx, loss, tensors, output[len(loss.outputs) :], False)
+        context = _Context(loss, ops, is_op=True, varying=varying)
+        _remember(ctx, context, tensors, kept=output[len(loss.outputs) :])
 
-    def differentiate(ctx: Any, upstreams: Tensors) -> tuple[Any, ...]:
-        needed, upstreams = ctx.needs_input_grad, upstreams[: sum(ctx.loss.outputs)]
-        return *_backward(ctx, upstreams, needed[:count], backward_op), *[None] * len(
-            needed[count:]
-        )
+    def backward(ctx: Any, upstreams: Tensors) -> tuple[Any, ...]:
+        needed, differentiable = ctx.needs_input_grad, sum(ctx.context.loss.outputs)
+        grads = _backward(ctx, upstreams[:differentiable], needed[: ops.tensor_count])
+        return *grads, *[None] * (len(needed) - len(grads))
 
-    forward_op = torch.library.custom_op(
-        f"fusestep::{name}", forward, mutates_args=(), schema=f"({arguments}) -> Tensor[]"
-    )
-    backward_op = torch.library.custom_op(
-        f"fusestep::{name}_backward",
-        backward,
-        mutates_args=(),
-        schema=f"(Tensor[] kept, Tensor?[] upstreams, bool[] wanted, {arguments}) -> Tensor[]",
-    )
-    forward_op.register_fake(empty_results)
-    forward_op.register_autograd(differentiate, setup_context=setup_context)
-    backward_op.register_fake(empty_grads)
-    return forward_op, backward_op
+    ops.forward_op.register_autograd(backward, setup_context=setup_context)
 
 
-def _laid_out_as(model: Tensor, tensor: Tensor) -> Tensor:
-    if (tensor.stride(), tensor.dtype) == (model.stride(), model.dtype):
-        return tensor
-    return torch.empty_like(model, device=tensor.device).copy_(tensor)
-
-
-def with_autograd(name: str, kind: Any, tensor_names: Sequence[str]) -> Callable[..., list[Tensor]]:
+def with_autograd(name: str, kind: Any, tensor_names: Sequence[str]) -> Run:
     """Registers `fusestep::<name>` for a kind of `Loss`, and gives the function that runs one."""
-    forward_op, backward_op = _register_ops(name, kind, tensor_names)
+    ops = LossOps(name, kind, tensor_names)
+    _make_differentiable(ops)
 
     def run(loss: Loss, tensors: Tensors, inplace: bool = False) -> list[Tensor]:
         """The outputs. `inplace` lets backward overwrite the first tensor."""
-        if modes.any_requires_grad(tensors[loss.operands :]) or modes.needs_torch_operations(
-            tensors
-        ):
+        others_learn = modes.any_requires_grad(tensors[loss.operands :])
+        if others_learn or modes.needs_torch_operations(tensors):
             return loss.reference(tensors)
         if modes.intercepted(tensors):
-            return forward_op(*tensors, *flatten(loss))[: len(loss.outputs)]
-        detached: list[Tensor] = []
-        call = (loss, tensors, inplace, backward_op, detached)
-        return [*FusedLoss.apply(call, *tensors[: loss.operands]), *detached]
+            return ops.forward(loss, tensors)
+        detached_outputs: list[Tensor] = []
+        call = (_Context(loss, ops, inplace), tensors, detached_outputs)
+        return [*FusedLoss.apply(call, *tensors[: loss.operands]), *detached_outputs]
 
     return run

@@ -1,15 +1,67 @@
 """`cross_entropy` and its module."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from .._dtensor import any_dtensor
-from .arguments import LossOptions, check_floating, checked_arguments, class_axis
-from .cross_entropy_rows import CrossEntropy, fused_cross_entropy
+from .arguments import check_floating, checked_tensors, class_axis, loss_spec
+from .entry_points import CROSS_ENTROPY
+from .rows.cross_entropy import CrossEntropy
 from .sharded.dtensors import sharded
-from .stats import with_stats
+from .stats import LossStats, with_stats
+
+
+class SharedOptions(TypedDict, total=False):
+    """For type checkers: the keywords that both cross-entropies take."""
+
+    reduction: str
+    label_smoothing: float
+    sample_weight: Tensor | None
+    normalizer: float | Tensor | None
+    logit_scale: float
+    softcap: float | None
+    z_loss: float
+
+
+class _Options(SharedOptions, total=False):
+    ignore_index: int
+    dim: int | None
+    inplace_backward: bool
+
+
+@overload
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+
+
+@overload
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, LossStats]: ...
+
+
+@overload
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    return_stats: bool,
+    **options: Unpack[_Options],
+) -> Tensor | tuple[Tensor, LossStats]: ...
 
 
 def cross_entropy(
@@ -28,7 +80,7 @@ def cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     return_stats: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, LossStats]:
     """Softmax cross-entropy, as `torch.nn.functional.cross_entropy` computes it, but fused.
 
     With z = softcap * tanh(logit_scale * input / softcap) and t the smoothed target, a row costs
@@ -66,13 +118,11 @@ def cross_entropy(
         tensor(0.4076)
     """
     check_floating("input", input)
-    options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    others = (target, weight, sample_weight, normalizer)
-    spec, checked = checked_arguments(input, others, options, class_axis(dim, input.ndim))
-    loss, tensors = CrossEntropy(spec, bool(return_stats)), (input, *checked)
-    if any_dtensor(*tensors):
-        return with_stats(sharded(fused_cross_entropy, loss, tensors, inplace_backward))
-    return with_stats(fused_cross_entropy(loss, tensors, inplace_backward))
+    axis = class_axis(dim, input.ndim)
+    spec = loss_spec(axis, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    tensors = (input, *checked_tensors(input, spec, target, weight, sample_weight, normalizer))
+    run = sharded if any_dtensor(*tensors) else CROSS_ENTROPY.on_logits
+    return with_stats(run(CrossEntropy(spec, bool(return_stats)), tensors, inplace_backward))
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
@@ -106,9 +156,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         return_stats: bool = False,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        LossOptions(
-            ignore_index, self.reduction, label_smoothing, logit_scale, softcap, z_loss
-        ).check()
+        loss_spec(0, ignore_index, self.reduction, label_smoothing, logit_scale, softcap, z_loss)
         self.register_buffer("sample_weight", sample_weight, persistent=False)
         self.dim = dim
         self.inplace_backward = inplace_backward
@@ -140,8 +188,9 @@ def call_options(
     module: Any, sample_weight: Tensor | None, normalizer: float | Tensor | None
 ) -> dict[str, Any]:
     """The keyword arguments that both loss modules pass to their functions."""
+    fixed = ("ignore_index", "reduction", "label_smoothing", "logit_scale", "softcap", "z_loss")
     return {
-        **{name: getattr(module, name) for name in LossOptions._fields},
+        **{name: getattr(module, name) for name in fixed},
         "sample_weight": module.sample_weight if sample_weight is None else sample_weight,
         "normalizer": module.normalizer if normalizer is None else normalizer,
         "return_stats": module.return_stats,

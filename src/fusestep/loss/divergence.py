@@ -1,6 +1,6 @@
 """`divergence` and `linear_divergence`."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -17,18 +17,27 @@ from .arguments import (
     checked_temperature,
     class_axis,
 )
-from .autograd import with_autograd
-from .divergence_rows import Divergence
+from .entry_points import DIVERGENCE
 from .head import Head, blank_logits, check_gemm_options, checked_head
-from .linear.driver import Chunked, early_gradients
+from .linear.driver import chunked
 from .linear.gemms import default_gemm_dtype
+from .rows.divergence import Divergence
 from .sharded.gathering import gathered_for
 
-_fused = with_autograd("divergence", Divergence, ("logits", "teacher", "mask", "normalizer"))
-_HEADS = [f"{side}{name}" for side in ("", "teacher_") for name in ("hidden", "head", "bias")]
-_fused_linear = with_autograd(
-    "linear_divergence", Chunked[Divergence], (*_HEADS, "mask", "normalizer")
-)
+
+class _Options(TypedDict, total=False):
+    """For type checkers: the keywords that both divergences take."""
+
+    beta: float
+    temperature: float
+    mask: Tensor | None
+    reduction: str
+    normalizer: float | Tensor | None
+
+
+class _LinearOptions(_Options, total=False):
+    max_scratch_bytes: int | None
+    gemm_dtype: torch.dtype | None
 
 
 def _check_pair(logits: Tensor, teacher: Tensor) -> None:
@@ -87,6 +96,32 @@ def _refuse_dtensors(*tensors: Any) -> None:
         )
 
 
+@overload
+def divergence(
+    input: Tensor,
+    teacher_input: Tensor,
+    *,
+    return_entropy: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+
+
+@overload
+def divergence(
+    input: Tensor,
+    teacher_input: Tensor,
+    *,
+    return_entropy: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def divergence(
+    input: Tensor, teacher_input: Tensor, *, return_entropy: bool, **options: Unpack[_Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
 def divergence(
     input: Tensor,
     teacher_input: Tensor,
@@ -97,7 +132,7 @@ def divergence(
     reduction: str = "mean",
     normalizer: float | Tensor | None = None,
     return_entropy: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """How far a student's distribution S is from a teacher's T, each softmax(logits / temperature).
 
         beta = 0:   KL(T, S)                beta = 1:   KL(S, T)
@@ -131,8 +166,45 @@ def divergence(
         input = input.double()
     spec = DivergenceSpec(checked_share("beta", beta), checked_temperature(temperature))
     others = _checked_mask(mask, input, False), _checked_reduction(reduction, normalizer, input)
-    loss, entropy = _fused(Divergence(spec, reduction), (input, _constant(teacher_input), *others))
+    tensors = (input, _constant(teacher_input), *others)
+    loss, entropy = DIVERGENCE.on_logits(Divergence(spec, reduction), tensors)
     return (loss, entropy) if return_entropy else loss
+
+
+@overload
+def linear_divergence(
+    input: Tensor,
+    head: Head | Tensor,
+    teacher_input: Tensor,
+    teacher_head: Head | Tensor,
+    *,
+    return_entropy: Literal[False] = False,
+    **options: Unpack[_LinearOptions],
+) -> Tensor: ...
+
+
+@overload
+def linear_divergence(
+    input: Tensor,
+    head: Head | Tensor,
+    teacher_input: Tensor,
+    teacher_head: Head | Tensor,
+    *,
+    return_entropy: Literal[True],
+    **options: Unpack[_LinearOptions],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def linear_divergence(
+    input: Tensor,
+    head: Head | Tensor,
+    teacher_input: Tensor,
+    teacher_head: Head | Tensor,
+    *,
+    return_entropy: bool,
+    **options: Unpack[_LinearOptions],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 def linear_divergence(
@@ -149,7 +221,7 @@ def linear_divergence(
     return_entropy: bool = False,
     max_scratch_bytes: int | None = None,
     gemm_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`divergence` of two heads' logits, which never exist whole. Masked rows cost nothing.
 
     A mean or a sum takes four GEMMs, all in forward; "none" takes six. Options not listed here are
@@ -180,8 +252,10 @@ def linear_divergence(
     logits = blank_logits(input, student[1], dtype)
     _check_pair(logits, blank_logits(teacher_input, teacher[1], dtype))
     options = checked_share("beta", beta), checked_temperature(temperature)
-    rows = Divergence(DivergenceSpec(*options, transform, teacher_transform), reduction)
+    row_loss = Divergence(DivergenceSpec(*options, transform, teacher_transform), reduction)
     others = _checked_mask(mask, logits, True), _checked_reduction(reduction, normalizer, logits)
-    chunked = Chunked(rows, dtype, max_scratch_bytes, early_gradients(rows, student))
-    loss, entropy = _fused_linear(chunked, (*student, *map(_constant, teacher), *others))
+    tensors = (*student, *map(_constant, teacher), *others)
+    loss, entropy = DIVERGENCE.on_heads(
+        chunked(row_loss, tensors, dtype, max_scratch_bytes), tensors
+    )
     return (loss, entropy) if return_entropy else loss

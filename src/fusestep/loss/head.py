@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.contract import FLOAT_DTYPES, LogitTransform
-from .arguments import check_floating, check_transform
+from .arguments import check_floating, checked_transform
 
 
 class Head(NamedTuple):
@@ -38,7 +38,8 @@ def checked_head(
     """The operands, and what follows their product. `prefix` is that of the arguments' names."""
     name = f"{prefix}head"
     if not isinstance(head, (Head, Tensor)):
-        hint = ", as in Head(module.weight, module.bias)" * isinstance(head, torch.nn.Module)
+        is_module = isinstance(head, torch.nn.Module)
+        hint = ", as in Head(module.weight, module.bias)" if is_module else ""
         raise TypeError(f"{name} is a {type(head).__name__}: expected a weight or a Head{hint}")
     weight, bias, scale, softcap = head if isinstance(head, Head) else Head(head)
     check_operands(input, weight, bias, (f"{prefix}input", f"{name}'s weight", f"{name}'s bias"))
@@ -46,8 +47,7 @@ def checked_head(
         raise ValueError(
             f"{name}'s weight has shape {list(weight.shape)}: expected (classes, features)"
         )
-    check_transform(scale, softcap, f"{name}'s ")
-    return (input, weight, bias), LogitTransform(float(scale), softcap and float(softcap))
+    return (input, weight, bias), checked_transform(scale, softcap, f"{name}'s ")
 
 
 def check_operands(

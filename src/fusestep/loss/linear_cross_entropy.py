@@ -1,27 +1,64 @@
 """`linear_cross_entropy` and its module."""
 
 import math
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._dtensor import any_dtensor
-from .arguments import LossOptions, checked_arguments
-from .autograd import with_autograd
-from .cross_entropy import call_options, cross_entropy
-from .cross_entropy_rows import TENSORS, CrossEntropy
+from .._dtensor import is_dtensor
+from .arguments import checked_tensors, loss_spec
+from .cross_entropy import SharedOptions, call_options, cross_entropy
+from .entry_points import CROSS_ENTROPY
 from .head import blank_logits, check_gemm_options, check_operands
-from .linear.driver import Chunked, early_gradients
+from .linear.driver import chunked
 from .linear.gemms import default_gemm_dtype
+from .rows.cross_entropy import CrossEntropy
 from .sharded.dtensors import sharded_linear
 from .sharded.gathering import gathered_for
-from .stats import with_stats
+from .stats import LossStats, with_stats
 
-_fused = with_autograd(
-    "linear_cross_entropy", Chunked[CrossEntropy], ("hidden", "head", "bias", *TENSORS[1:])
-)
+
+class _Options(SharedOptions, total=False):
+    linear_bias: Tensor | None
+    weight: Tensor | None
+    ignore_index: int | None
+    max_scratch_bytes: int | None
+    gemm_dtype: torch.dtype | None
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, LossStats]: ...
+
+
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_stats: bool,
+    **options: Unpack[_Options],
+) -> Tensor | tuple[Tensor, LossStats]: ...
 
 
 def linear_cross_entropy(
@@ -42,7 +79,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     return_stats: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, LossStats]:
     """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, dim=-1)`, in chunks.
 
     The logits never exist whole, and ignored rows cost nothing. Options not listed here are
@@ -73,29 +110,33 @@ def linear_cross_entropy(
     check_operands(input, linear_weight, linear_bias, ("input", "linear_weight", "linear_bias"))
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     ignore_index = -100 if ignore_index is None else ignore_index
-    options = LossOptions(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    axis = input.ndim - 1
     dtype = gemm_dtype or default_gemm_dtype(input.dtype, linear_weight.dtype, input.device.type)
     if linear_weight.ndim > 2:
         return cross_entropy(
             _whole_logits(input, linear_weight, linear_bias, dtype),
             target,
             weight,
-            dim=input.ndim - 1,
+            dim=axis,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
             sample_weight=sample_weight,
             normalizer=normalizer,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
             return_stats=return_stats,
-            **options._asdict(),
         )
 
+    spec = loss_spec(axis, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
     logits = blank_logits(input, linear_weight, dtype)
     host_labels = isinstance(target, Tensor) and target.is_cpu and not target.is_floating_point()
-    others = (target, weight, sample_weight, normalizer)
-    spec, checked = checked_arguments(logits, others, options, input.ndim - 1, host_labels)
-    rows, tensors = CrossEntropy(spec, bool(return_stats)), (input, linear_weight, linear_bias)
-    loss = Chunked(rows, dtype, max_scratch_bytes, early_gradients(rows, tensors))
-    if any_dtensor(*tensors, *checked):
-        return with_stats(sharded_linear(_fused, loss, (*tensors, *checked)))
-    return with_stats(_fused(loss, (*tensors, *checked)))
+    others = checked_tensors(logits, spec, target, weight, sample_weight, normalizer, host_labels)
+    tensors = (input, linear_weight, linear_bias, *others)
+    loss = chunked(CrossEntropy(spec, bool(return_stats)), tensors, dtype, max_scratch_bytes)
+    run = sharded_linear if is_dtensor(input) else CROSS_ENTROPY.on_heads
+    return with_stats(run(loss, tensors))
 
 
 def _whole_logits(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -118,7 +159,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
     weight: Tensor | None
     sample_weight: Tensor | None
-    gemm_dtype: torch.dtype | None = None  # which pickles of release 9b6b733 lack
+    gemm_dtype: torch.dtype | None = None  # which pickles of 0.1 lack
 
     def __init__(
         self,
@@ -144,7 +185,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
     ) -> None:
         super().__init__()
         ignored = -100 if ignore_index is None else ignore_index
-        LossOptions(ignored, reduction, label_smoothing, logit_scale, softcap, z_loss).check()
+        loss_spec(0, ignored, reduction, label_smoothing, logit_scale, softcap, z_loss)
         check_gemm_options(None, gemm_dtype)
         self.num_classes = num_classes
         self.out_features = tuple(out_features)

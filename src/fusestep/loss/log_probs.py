@@ -6,28 +6,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._dtensor import any_dtensor
+from .._dtensor import any_dtensor, is_dtensor
 from .._kernels.contract import LogitTransform, LossSpec
 from .arguments import (
     LABEL_DTYPES,
     check_floating,
-    check_ignore_index,
     check_tensor,
+    checked_ignore_index,
     checked_temperature,
     class_axis,
 )
-from .autograd import with_autograd
+from .entry_points import SCORES
 from .head import Head, blank_logits, check_gemm_options, checked_head
-from .linear.driver import Chunked
+from .linear.driver import chunked
 from .linear.gemms import default_gemm_dtype
-from .scores_rows import TokenScores
+from .rows.scores import TokenScores
 from .sharded.dtensors import sharded, sharded_linear
 from .sharded.gathering import gathered_for
-
-_fused = with_autograd("log_probs", TokenScores, ("logits", "target", "ids"))
-_fused_linear = with_autograd(
-    "linear_log_probs", Chunked[TokenScores], ("hidden", "head", "bias", "target", "ids")
-)
 
 
 class Scores(NamedTuple):
@@ -60,11 +55,14 @@ def _checked_classes(name: str, classes: Tensor, logits: Tensor, may_be_on_host:
     check_tensor(name, classes, None if on_host else logits.device)
     if classes.dtype not in LABEL_DTYPES:
         raise TypeError(f"{name} has dtype {classes.dtype}: expected integer classes")
-    rows, extra = list(logits.shape[:-1]), name == "ids"
-    if classes.ndim != len(rows) + extra or list(classes.shape[: len(rows)]) != rows:
+    rows, is_ids = list(logits.shape[:-1]), name == "ids"
+    if list(classes.shape[:-1] if is_ids else classes.shape) != rows or (
+        is_ids and not classes.ndim
+    ):
+        expected = f"{rows} and one more axis" if is_ids else rows
         raise ValueError(
-            f"{name} has shape {list(classes.shape)}: expected {rows}{' and one more axis' * extra}"
-            f", for logits {list(logits.shape)} with the classes last"
+            f"{name} has shape {list(classes.shape)}: expected {expected}, for logits "
+            f"{list(logits.shape)} with the classes last"
         )
     return classes.long()
 
@@ -77,13 +75,12 @@ def _row_loss(
     selects: bool,
     moments: bool,
 ) -> TokenScores:
-    check_ignore_index(ignore_index)
     # Dividing by the temperature is the same as dividing both the scale and the softcap.
     temperature, (scale, softcap) = checked_temperature(temperature), transform
     spec = LossSpec(
         class_axis(-1, logits.ndim),
         "none",
-        int(ignore_index),
+        checked_ignore_index(ignore_index),
         logit_scale=scale / temperature,
         softcap=None if softcap is None else softcap / temperature,
     )
@@ -128,9 +125,8 @@ def log_probs(
     loss = _row_loss(input, LogitTransform(), ignore_index, temperature, ids is not None, moments)
     target = _checked_classes("target", target, input, False)
     tensors = (input, target, None if ids is None else _checked_classes("ids", ids, input, False))
-    if any_dtensor(*tensors):
-        return _as_scores(sharded(_fused, loss, tensors, False), loss)
-    return _as_scores(_fused(loss, tensors), loss)
+    run = sharded if any_dtensor(*tensors) else SCORES.on_logits
+    return _as_scores(run(loss, tensors, False), loss)
 
 
 def linear_log_probs(
@@ -167,10 +163,9 @@ def linear_log_probs(
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     dtype = gemm_dtype or default_gemm_dtype(input.dtype, operands[1].dtype, input.device.type)
     logits = blank_logits(input, operands[1], dtype)
-    rows = _row_loss(logits, transform, ignore_index, temperature, ids is not None, moments)
+    loss = _row_loss(logits, transform, ignore_index, temperature, ids is not None, moments)
     target = _checked_classes("target", target, logits, True)
     ids = None if ids is None else _checked_classes("ids", ids, logits, True)
-    loss, tensors = Chunked(rows, dtype, max_scratch_bytes, [False] * 3), (*operands, target, ids)
-    if any_dtensor(*tensors):
-        return _as_scores(sharded_linear(_fused_linear, loss, tensors), rows)
-    return _as_scores(_fused_linear(loss, tensors), rows)
+    tensors = (*operands, target, ids)
+    run = sharded_linear if is_dtensor(input) else SCORES.on_heads
+    return _as_scores(run(chunked(loss, tensors, dtype, max_scratch_bytes), tensors), loss)

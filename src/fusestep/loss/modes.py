@@ -1,6 +1,5 @@
 """What else, besides a plain kernel call, torch may want of a loss."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +10,7 @@ from torch.jit import is_tracing
 
 from .._kernels.tensors.memory import PLAIN_TYPES, is_wrapper
 from .._torch import dispatch_modes, hooks_packed_for, in_torch_func, takes_any_op
-
-Tensors = Sequence[Any]  # None for one that is absent
+from .base import Tensors
 
 
 def any_requires_grad(tensors: Tensors) -> bool:

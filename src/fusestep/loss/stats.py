@@ -1,7 +1,7 @@
 """What `return_stats=True` returns."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,6 @@ class LossStats(NamedTuple):
     argmax: Tensor
 
 
-def with_stats(outputs: Sequence[Tensor]) -> Any:
+def with_stats(outputs: Sequence[Tensor]) -> Tensor | tuple[Tensor, LossStats]:
     """What a cross-entropy returns."""
     return (outputs[0], LossStats(*outputs[1:])) if len(outputs) > 1 else outputs[0]

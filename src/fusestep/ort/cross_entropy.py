@@ -13,7 +13,7 @@ from .._kernels.contract import LossInputs, LossSpec, working_dtype
 from .._kernels.tensors.loss_inputs import kernel_inputs
 from .._kernels.tensors.memory import readable
 from ..loss.arguments import check_floating, check_reduction, check_tensor, checked_weight
-from ..loss.row_weights import mean_divisor
+from ..loss.rows.weights import mean_divisor
 from .arrays import Array, as_scalar, as_tensor, same_kind
 
 

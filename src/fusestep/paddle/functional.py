@@ -16,8 +16,9 @@ from .._kernels.contract import (
 from .._kernels.labels import assert_on_device, bad_labels, label_error
 from .._kernels.reference.sums import sum_all
 from ..loss.arguments import check_tensor
-from ..loss.cross_entropy_rows import CrossEntropy, fused_cross_entropy
-from ..loss.row_weights import label_weights, live_rows, reduced
+from ..loss.entry_points import CROSS_ENTROPY
+from ..loss.rows.cross_entropy import CrossEntropy
+from ..loss.rows.weights import label_weights, live_rows, reduced
 from .options import CPU_FLOOR, LOG_OF_ZERO, Options
 
 
@@ -201,7 +202,7 @@ def _loss(input: Tensor, label: Tensor, weight: Tensor | None, options: Options)
         divisor = divisor + (divisor == 0)
     if options.use_softmax:
         tensors = (input, rows.target, None, row_weight, divisor)
-        (loss,) = fused_cross_entropy(CrossEntropy(rows.spec), tensors)
+        (loss,) = CROSS_ENTROPY.on_logits(CrossEntropy(rows.spec), tensors)
     else:
         losses = _losses_without_softmax(input, rows)
         loss = reduced(

@@ -35,7 +35,7 @@ class LossVariant(NamedTuple):
 
 
 class LossAddresses(NamedTuple):
-    """0 for a tensor that is absent."""
+    """Those of the `Operands`, with 0 for a tensor that is absent."""
 
     logits: int
     target: int
@@ -96,17 +96,6 @@ class DivergenceVariant(NamedTuple):
     kind: str
 
 
-class DivergenceAddresses(NamedTuple):
-    logits: int
-    target: int
-    row_weight: int
-    saved: int
-    out: int = 0
-    upstream: int = 0
-    divergence: int = 0
-    entropy: int = 0
-
-
 class DivergenceTerms(NamedTuple):
     teacher_scale: float
     teacher_softcap: float
@@ -118,7 +107,7 @@ class DivergenceTerms(NamedTuple):
 
 
 class DivergenceJob(NamedTuple):
-    at: DivergenceAddresses
+    at: LossAddresses
     settings: LossSettings
     terms: DivergenceTerms
 

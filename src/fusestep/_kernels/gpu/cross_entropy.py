@@ -1,142 +1,69 @@
 """Describes a loss to the cross-entropy kernels, and launches them."""
 
-import functools
-from typing import Any
-
 import torch
-from torch import Tensor
 
-from .. import reference
-from ..contract import ExtraGradient, LossInputs, LossOutputs, LossSpec, working_dtype
+from ..contract import LossInputs
 from ..labels import assert_on_device, bad_labels
-from ..tensors.layout import Layout, arrange
+from ..plan import Call, Launcher, Operands
 from .backward_kernel import Upstream, backward_kernel
 from .forward_kernel import PARTIALS, Results, forward_kernel, reduce_kernel
-from .launch import LossSetup, launch, loss_options
+from .launch import launch, loss_options
 from .loss_terms import Formula, Numbering
-from .tiles import Tuning, current_tuning, places, tiling_for
+from .tiles import tiling_for
 
 
-@functools.lru_cache(maxsize=1024)
-def _setup(
-    layout: Layout,
-    spec: LossSpec,
-    at: tuple[Any, ...],
-    tuning: Tuning,
-    has_weights: bool,
-    stats: bool = False,
-    from_log_prob: bool = False,
-    level: bool = False,
-    tilt: bool = False,
-) -> LossSetup:
-    dense, cap = at[1] is not None, spec.softcap or 1.0
-    spread = dense or spec.smoothing != 0
-    tiling = tiling_for(layout, at, tuning, weighted=spread and has_weights)
+def prepare(call: Call) -> Launcher:
+    spec, task, classes = call.spec, call.task, call.layout.classes
+    cap, spread = spec.softcap or 1.0, call.dense or spec.smoothing != 0
+    tiling = tiling_for(call, weighted=spread and task.class_weight)
     formula = Formula(
-        dense=dense,
+        dense=call.dense,
         spread=spread,
-        weighted=spread and has_weights,
+        weighted=spread and task.class_weight,
         scaled=spec.logit_scale != cap,
         softcap=spec.softcap is not None,
         z_loss=spec.z_loss != 0,
         floor=spec.floor,
         unit_mass=spec.unit_mass,
-        stats=stats,
+        stats=task.stats,
         one_tile=tiling.tile.packed != 0,
-        from_log_prob=from_log_prob,
-        level=level,
-        tilt=tilt,
+        from_log_prob=task.backward and task.log_prob,
+        level=task.level,
+        tilt=task.tilt,
     )
-    arguments = (
-        tiling.shape,
-        Numbering(spec.ignore_index, spec.first_class, spec.total_classes or layout.classes),
+    numbering = Numbering(spec.ignore_index, spec.first_class, spec.total_classes or classes)
+    numbers = (
         spec.target_scale,
-        spec.target_shift(layout.classes),
+        spec.target_shift(classes),
         spec.logit_scale / cap,
         cap,
         spec.z_loss,
-        formula,
-        tiling.tile,
     )
-    return LossSetup(arguments, tiling, loss_options(tuning, formula.scaled or formula.softcap))
+    shared = (tiling.shape, numbering, *numbers, formula, tiling.tile)
+    options = loss_options(call, formula.scaled or formula.softcap)
 
+    def forward(operands: Operands) -> None:
+        inputs, device, groups = LossInputs(*operands[:4]), operands.logits.device, tiling.groups
+        partials = torch.empty(groups * PARTIALS.value, dtype=torch.float64, device=device)
+        labels_are_good = partials.new_empty((), dtype=torch.int32)
+        losses, total = (operands.loss, None) if task.per_row else (None, operands.loss)
+        results = Results(operands.saved, losses, operands.entropy, operands.argmax, partials)
+        launch(forward_kernel, device, groups, inputs, operands.out, results, *shared, **options)
+        totals = (operands.normalizer, total, operands.divisor, labels_are_good)
+        launch(reduce_kernel, device, 1, partials, groups, *totals, num_warps=16)
+        if not call.dense:
+            assert_on_device(labels_are_good)
 
-def loss_forward(
-    inputs: LossInputs,
-    spec: LossSpec,
-    normalizer: Tensor | None = None,
-    *,
-    stats: bool = False,
-    log_prob: bool = False,
-) -> LossOutputs:
-    if inputs.logits.numel() == 0:
-        return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
-    layout, logits, target, out = arrange(inputs.logits, inputs.target, spec.dim, out=log_prob)
-    setup = _setup(
-        layout,
-        spec,
-        places(logits, target, out),
-        current_tuning(),
-        inputs.class_weight is not None,
-        stats=stats,
-    )
-    saved = logits.new_empty((3, layout.rows), dtype=working_dtype(logits.dtype))
-    per_row, device = spec.reduction == "none", logits.device
-    loss = saved.new_empty(layout.row_shape if per_row else ())
-    divisor = saved.new_empty(()) if spec.reduction == "mean" else None
-    entropy = saved.new_empty(layout.row_shape) if stats else None
-    argmax = saved.new_empty(layout.row_shape, dtype=torch.int64) if stats else None
-    groups = setup.tiling.groups
-    partials = saved.new_empty(groups * PARTIALS.value, dtype=torch.float64)
-    labels_are_good = saved.new_empty((), dtype=torch.int32)
+    def backward(operands: Operands) -> None:
+        inputs, device = LossInputs(*operands[:4]), operands.logits.device
+        if task.log_prob and not call.dense:  # no forward has seen these labels
+            bad = bad_labels(inputs.target, spec.total_classes or classes, spec.ignore_index)
+            assert_on_device(~bad.any())
+        extra = operands.level, operands.tilt
+        upstream = Upstream(
+            operands.saved, operands.loss, int(task.per_row), operands.divisor, *extra
+        )
+        arguments = (inputs, operands.out, upstream, *shared, tiling.part)
+        launch(backward_kernel, device, tiling.parts, *arguments, **options)
 
-    inputs = LossInputs(logits, target, inputs.class_weight, inputs.row_weight)
-    results = Results(saved, loss if per_row else None, entropy, argmax, partials)
-    launch(forward_kernel, device, groups, inputs, out, results, *setup.arguments, **setup.options)
-    totals = (None if per_row else loss, divisor, labels_are_good)
-    launch(reduce_kernel, device, 1, partials, groups, normalizer, *totals, num_warps=16)
-    if target.dtype is torch.int64:
-        assert_on_device(labels_are_good)
-    return LossOutputs(loss, saved, divisor, entropy, argmax, out)
-
-
-def loss_backward(
-    inputs: LossInputs,
-    spec: LossSpec,
-    saved: Tensor | None,
-    upstream: Tensor,
-    divisor: Tensor | None,
-    *,
-    inplace: bool = False,
-    extra: ExtraGradient | None = None,
-) -> Tensor:
-    if inputs.logits.numel() == 0:
-        return reference.loss_backward(inputs, spec, saved, upstream, divisor)
-    layout, logits, target, out = arrange(*inputs[:2], spec.dim, out=True, inplace=inplace)
-    assert out is not None
-    level, tilt = extra or (None, None)
-    setup = _setup(
-        layout,
-        spec,
-        places(logits, target, out),
-        current_tuning(),
-        inputs.class_weight is not None,
-        from_log_prob=saved is None,
-        level=level is not None,
-        tilt=tilt is not None,
-    )
-    if saved is None and target.dtype is torch.int64:  # no forward has seen these labels
-        bad = bad_labels(target, spec.total_classes or layout.classes, spec.ignore_index)
-        assert_on_device(~bad.any())
-    launch(
-        backward_kernel,
-        logits.device,
-        setup.tiling.parts,
-        LossInputs(logits, target, inputs.class_weight, inputs.row_weight),
-        out,
-        Upstream(saved, upstream, int(upstream.numel() > 1), divisor, level, tilt),
-        *setup.arguments,
-        setup.tiling.part,
-        **setup.options,
-    )
-    return out
+    return backward if task.backward else forward

@@ -1,14 +1,14 @@
 """Starts a kernel on a tensor's own device and the current stream, and gets tables there."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..plan import Call
 from .maths import INTERPRETED
-from .tiles import Tiling, Tuning
 
 TRITON_DTYPES = {
     None: None,
@@ -21,13 +21,8 @@ TRITON_DTYPES = {
 }
 
 
-class LossSetup(NamedTuple):
-    arguments: tuple[Any, ...]  # that forward and backward both take, after their own
-    tiling: Tiling
-    options: dict[str, Any]
-
-
-def loss_options(tuning: Tuning, transforms: bool) -> dict[str, Any]:
+def loss_options(call: Call, transforms: bool) -> dict[str, Any]:
+    _, tuning = call.placement
     # Fusing scale * x - top would leave the largest logit a rounding error away from 0.
     return {"num_warps": tuning.warps, "enable_fp_fusion": not transforms}
 

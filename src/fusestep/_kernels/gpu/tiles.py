@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..plan import Call
 from ..tensors.layout import Layout, Strides
 from .tile_access import Shape
 
@@ -75,16 +76,17 @@ class Tiling(NamedTuple):
     parts: int  # over all the groups
 
 
-def places(*operands: torch.Tensor | None) -> tuple[Any, ...]:
-    """The item sizes and addresses of the logits, and of any dense target and output."""
-    return tuple(
+def placement(*operands: torch.Tensor | None) -> tuple[tuple[Any, ...], Tuning]:
+    """A `Call`'s: the item size and address of each floating operand; and the tuning in force."""
+    places = tuple(
         None if t is None or t.dtype is torch.int64 else (t.itemsize, t.data_ptr() % LARGEST_VECTOR)
         for t in operands
     )
+    return places, _tuning
 
 
-def tiling_for(layout: Layout, at: tuple[Any, ...], tuning: Tuning, weighted: bool) -> Tiling:
-    """`at` is from `places`."""
+def tiling_for(call: Call, weighted: bool) -> Tiling:
+    layout, (at, tuning) = call.layout, call.placement
     strides = (layout.logits, layout.target, layout.out)
     operands = tuple(place and Placement(s, *place) for s, place in zip(strides, at, strict=True))
     tile = choose_tile(layout, operands, tuning, weighted)

@@ -1,14 +1,10 @@
 """Reduces logits of any rank and strides to a class axis and three row axes, without copying."""
 
-import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..contract import row_shape
-from .memory import may_overlap
-from .pages import buffer_like
 
 ROW_AXES = 3
 
@@ -37,44 +33,25 @@ class Layout(NamedTuple):
         return self.outer * self.middle * self.inner
 
 
-@functools.lru_cache(maxsize=1024)
-def _merge_axes(shape: torch.Size, dim: int, *operands: tuple[int, ...] | None) -> Layout | None:
-    strides = [s or (0,) * len(shape) for s in operands]
-    axes: list[tuple[int, list[int]]] = []
+def merged_layout(shape: torch.Size, dim: int, *operands: tuple[int, ...] | None) -> Layout | None:
+    """`operands` are the strides of the logits, a dense target and an output, where there are such.
+
+    Neighbouring row axes merge if they are one run in every operand. None if too many are left.
+    """
+    strides = [operand or (0,) * len(shape) for operand in operands]
+    axes: list[tuple[int, list[int]]] = []  # each one's size, and its stride in each operand
     for axis, size in enumerate(shape):
         if axis == dim or size == 1:
             continue
-        steps = [s[axis] for s in strides]
+        steps = [operand[axis] for operand in strides]
         if axes and axes[-1][1] == [step * size for step in steps]:
             size *= axes.pop()[0]
         axes.append((size, steps))
     if len(axes) > ROW_AXES:
         return None
-    axes = [(1, [0] * len(strides))] * (ROW_AXES - len(axes)) + axes
-    (outer, a), (middle, b), (inner, c) = axes
-    logits, target, out = (Strides(a[k], b[k], c[k], s[dim]) for k, s in enumerate(strides))
+    while len(axes) < ROW_AXES:
+        axes.insert(0, (1, [0] * len(strides)))
+    (outer, outer_steps), (middle, middle_steps), (inner, inner_steps) = axes
+    class_steps = [operand[dim] for operand in strides]
+    logits, target, out = map(Strides, outer_steps, middle_steps, inner_steps, class_steps)
     return Layout(outer, middle, inner, shape[dim], row_shape(shape, dim), logits, target, out)
-
-
-def arrange(
-    logits: Tensor, target: Tensor, dim: int, *, out: bool, inplace: bool = False
-) -> tuple[Layout, Tensor, Tensor, Tensor | None]:
-    """The layout, and the logits, target and output (if `out`) that it describes.
-
-    Only strides that leave more than three row axes cost a copy.
-    """
-    dense = target.dtype is not torch.int64
-    result = None
-    if out:
-        result = logits if inplace and not may_overlap(logits) else buffer_like(logits)
-    layout = _merge_axes(
-        logits.shape,
-        dim,
-        logits.stride(),
-        target.stride() if dense else None,
-        None if result is None else result.stride(),
-    )
-    if layout is None:
-        copied = not logits.is_contiguous()
-        return arrange(logits.contiguous(), target.contiguous(), dim, out=out, inplace=copied)
-    return layout, logits, target, result

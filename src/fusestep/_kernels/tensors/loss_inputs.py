@@ -1,5 +1,6 @@
 """The last check of a loss's tensors, made at every call of a kernel."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,25 +15,39 @@ from .memory import readable
 def kernel_inputs(tensors: Sequence[Any], spec: LossSpec) -> LossInputs:
     """Safe to read by address. A trace or a backward pass may get others than were checked."""
     logits, target, class_weight, row_weight = tensors[:4]
-    shape, dense = logits.shape, target.dtype in FLOAT_DTYPES
-    if len(shape) <= spec.dim or logits.dtype not in FLOAT_DTYPES:
-        raise _changed("input")
-    rows = row_count(logits, spec)
-    fits = (
-        target.shape == shape if dense else target.numel() == rows and target.dtype is torch.int64
-    )
-    if not fits or target.device != logits.device:
+    shape, target_dtype = logits.shape, target.dtype
+    rows = _rows_of_fitting(spec.dim, shape, logits.dtype, target.shape, target_dtype)
+    if target.device != logits.device:
         raise _changed("input or target")
     if class_weight is not None:
-        class_weight = checked_numbers(
-            "weight", class_weight, spec.total_classes or shape[spec.dim], logits
-        )
+        classes = spec.total_classes or shape[spec.dim]
+        class_weight = checked_numbers("weight", class_weight, classes, logits)
+    if row_weight is not None:
+        row_weight = checked_numbers("sample_weight", row_weight, rows, logits)
     return LossInputs(
         readable("input", logits, strided=True),
-        readable("target", target, strided=dense),
+        readable("target", target, strided=target_dtype is not torch.int64),
         class_weight,
-        None if row_weight is None else checked_numbers("sample_weight", row_weight, rows, logits),
+        row_weight,
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _rows_of_fitting(
+    dim: int,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    target_shape: torch.Size,
+    target_dtype: torch.dtype,
+) -> int:
+    """The number of rows of the logits, if the target fits them."""
+    if len(shape) <= dim or dtype not in FLOAT_DTYPES:
+        raise _changed("input")
+    rows = math.prod(row_shape(shape, dim))
+    are_labels = target_dtype is torch.int64 and target_shape.numel() == rows
+    if not are_labels and not (target_dtype in FLOAT_DTYPES and target_shape == shape):
+        raise _changed("input or target")
+    return rows
 
 
 def paired_inputs(inputs: LossInputs) -> LossInputs:
@@ -42,9 +57,10 @@ def paired_inputs(inputs: LossInputs) -> LossInputs:
     return kernel_inputs(inputs, LossSpec(max(inputs.logits.ndim - 1, 0)))
 
 
-def row_count(logits: Tensor, spec: LossSpec) -> int:
-    classes = logits.shape[spec.dim]
-    return logits.numel() // classes if classes else math.prod(row_shape(logits.shape, spec.dim))
+def row_count(inputs: LossInputs, spec: LossSpec) -> int:
+    if inputs.target.dtype is torch.int64:
+        return inputs.target.numel()
+    return math.prod(row_shape(inputs.logits.shape, spec.dim))
 
 
 def holds_numbers(tensor: Tensor, count: int, logits: Tensor) -> bool:

@@ -41,23 +41,25 @@ def require_memory(name: str, tensor: Tensor) -> None:
         )
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device: expected a tensor that holds data")
-    if not _has_values(name, tensor):
+    if not _has_values(name, tensor, tensor.is_contiguous()):
         raise ValueError(f"{name} is only marked as zeros, and has no memory: clone it first")
 
 
 def readable(name: str, tensor: Tensor, *, strided: bool = False) -> Tensor:
     """A strided tensor's values in real memory; contiguous, unless they may be `strided`."""
-    if tensor.is_neg() or not _has_values(name, tensor):
+    is_contiguous = tensor.is_contiguous()
+    if tensor.is_neg() or not _has_values(name, tensor, is_contiguous):
         tensor = tensor.clone()
         require_memory(name, tensor)
-    return tensor if strided else tensor.contiguous()
+    return tensor if strided or is_contiguous else tensor.contiguous()
 
 
-def _has_values(name: str, tensor: Tensor) -> bool:
+def _has_values(name: str, tensor: Tensor, is_contiguous: bool) -> bool:
     """False if there is no address. torch only marks some zeros: the derivative of `sgn`, say."""
     before, held = tensor.storage_offset(), tensor.untyped_storage().nbytes()
-    before = before and before * tensor.itemsize
-    own = tensor.nbytes if tensor.is_contiguous() else span(tensor) * tensor.itemsize
+    if before:
+        before *= tensor.itemsize
+    own = tensor.nbytes if is_contiguous else span(tensor) * tensor.itemsize
     if own and held < before + own:
         raise ValueError(
             f"{name} needs {before + own} bytes of storage but has {held}: "

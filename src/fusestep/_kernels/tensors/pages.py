@@ -145,20 +145,21 @@ def _pooled(form: Tensor) -> Tensor:
     return flat.as_strided_(form.shape, form.stride())
 
 
-def _is_pooled(size: int, model: Tensor) -> bool:
-    return HUGE_PAGE <= size <= _limit and model.is_cpu
-
-
 def new_buffer(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`model.new_empty`, for a result that will soon be dropped."""
-    if _is_pooled(math.prod(shape) * dtype.itemsize, model):
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE:
+        return model.new_empty(shape, dtype=dtype)
+    if size <= _limit and model.is_cpu:
         return _pooled(torch.empty(shape, dtype=dtype, device="meta"))
     return with_huge_pages(model.new_empty(shape, dtype=dtype))
 
 
 def buffer_like(model: Tensor) -> Tensor:
     """`torch.empty_like`, for the same."""
-    if _is_pooled(model.nbytes, model):
+    if (size := model.nbytes) < HUGE_PAGE:
+        return torch.empty_like(model)
+    if size <= _limit and model.is_cpu:
         return _pooled(torch.empty_like(model, device="meta"))
     return with_huge_pages(torch.empty_like(model))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    """Pickles of release 9b6b733 look for the public function and its module here."""
+    """Pickles of 0.1 look for the public function and its module here."""
     if name not in ("LinearCrossEntropyLoss", "linear_cross_entropy"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from ... import loss

@@ -1,8 +1,7 @@
 """The losses on DTensors: each rank runs the kernels on its own rows and classes."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +9,24 @@ from torch import Tensor
 from ..._dtensor import is_dtensor, whole
 from ..._kernels.contract import LossInputs, LossSpec, row_shape, working_dtype
 from ..._torch import not_compiled, shard_box
-from ..cross_entropy_rows import CrossEntropy
+from ..base import Tensors
+from ..entry_points import CROSS_ENTROPY, SCORES, EntryPoints, register
 from ..linear.driver import Chunked
-from ..modes import Tensors, any_requires_grad
-from ..row_weights import mean_divisor
-from ..scores_rows import TokenScores
+from ..modes import any_requires_grad
+from ..rows.cross_entropy import CrossEntropy
+from ..rows.labelled import LabelledLoss
+from ..rows.scores import TokenScores
+from ..rows.weights import mean_divisor
+from .vocabulary import ShardedCrossEntropy, ShardedTokenScores
 
-Run = Callable[..., list[Tensor]]  # a loss on ordinary tensors
-Shardable = TypeVar("Shardable", bound=CrossEntropy | TokenScores)
+_WITH_WHOLE_CLASSES: dict[type, EntryPoints] = {CrossEntropy: CROSS_ENTROPY, TokenScores: SCORES}
+_WITH_SHARDED_CLASSES: dict[type, tuple[Any, EntryPoints]] = {
+    CrossEntropy: (ShardedCrossEntropy, register("sharded_cross_entropy", ShardedCrossEntropy)),
+    TokenScores: (ShardedTokenScores, register("sharded_log_probs", ShardedTokenScores)),
+}
 
 
-class _Rows:
+class _SpreadRows:
     """How the rows are spread over a mesh, and which of its axes (if any) splits the classes."""
 
     def __init__(self, mesh: Any, placements: list[Any], shape: Any, class_axis: int | None):
@@ -31,7 +37,7 @@ class _Rows:
         """This rank's part. An ordinary tensor is taken to be the whole, on every rank."""
         if tensor is None:
             return None
-        return spread(tensor, self.mesh, placements or self.placements).to_local()
+        return _placed(tensor, self.mesh, placements or self.placements).to_local()
 
     def distributed(self, local: Tensor) -> Any:
         from torch.distributed.tensor import DTensor
@@ -48,7 +54,7 @@ class _Rows:
         return term
 
     def local_arguments(
-        self, logits: Tensor, others: Tensors, loss: Shardable, dense_placements: list[Any]
+        self, logits: Tensor, others: Tensors, loss: LabelledLoss, dense_placements: list[Any]
     ) -> tuple[Any, ...]:
         """This rank's target and weights, and a divisor that makes its mean a term of the whole."""
         if isinstance(loss, TokenScores):
@@ -71,7 +77,7 @@ class _Rows:
 
         if spec.reduction == "none":
             return list(map(self.distributed, outputs))
-        loss = spread(self.total(outputs[0]), self.mesh, [Replicate()] * self.mesh.ndim)
+        loss = _placed(self.total(outputs[0]), self.mesh, [Replicate()] * self.mesh.ndim)
         return [loss, *map(self.distributed, outputs[1:])]
 
 
@@ -89,7 +95,7 @@ class _SumOverRanks(torch.autograd.Function):
         return upstream, None
 
 
-def spread(tensor: Any, mesh: Any, placements: Any) -> Any:
+def _placed(tensor: Any, mesh: Any, placements: Any) -> Any:
     from torch.distributed.tensor import DTensor, Replicate
 
     if not is_dtensor(tensor):
@@ -116,15 +122,20 @@ def _axis_splitting(placements: list[Any], dim: int) -> int | None:
     return max((axis for axis, p in enumerate(placements) if p.is_shard(dim)), default=None)
 
 
-def _on_shard(loss: Shardable, rows: _Rows, tensor: Any, axis: int) -> Shardable:
-    """For this rank's classes, which `tensor` has on `axis`."""
-    first, total = shard_box(tensor)[1][axis], tensor.shape[axis]
-    spec = loss.spec._replace(first_class=first, total_classes=total)
-    return replace(loss, spec=spec, group=rows.group)
+def _on_shard(
+    loss: Any, rows: _SpreadRows, tensor: Any, axis: int
+) -> tuple[LabelledLoss, EntryPoints]:
+    """The loss for this rank's classes, which `tensor` has on `axis`, and what runs that."""
+    if not rows.group:
+        return loss, _WITH_WHOLE_CLASSES[type(loss)]
+    _, corner = shard_box(tensor)
+    spec = loss.spec._replace(first_class=corner[axis], total_classes=tensor.shape[axis])
+    kind, entry_points = _WITH_SHARDED_CLASSES[type(loss)]
+    return kind(**{**vars(loss), "spec": spec, "group": rows.group}), entry_points
 
 
 @not_compiled
-def sharded(run: Run, loss: Shardable, tensors: Tensors, inplace: bool) -> list[Any]:
+def sharded(loss: LabelledLoss, tensors: Tensors, inplace: bool) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
     logits, spec = tensors[0], loss.spec
@@ -136,24 +147,26 @@ def sharded(run: Run, loss: Shardable, tensors: Tensors, inplace: bool) -> list[
         Replicate() if p.is_shard(spec.dim) and axis != class_axis else p
         for axis, p in enumerate(placements)
     ]
-    logits = spread(logits, logits.device_mesh, placements)
+    logits = _placed(logits, logits.device_mesh, placements)
     row_placements = [
         Shard(p.dim - (p.dim > spec.dim)) if p.is_shard() and p.dim != spec.dim else Replicate()
         for p in placements
     ]
-    rows = _Rows(logits.device_mesh, row_placements, row_shape(logits.shape, spec.dim), class_axis)
+    rows = _SpreadRows(
+        logits.device_mesh, row_placements, row_shape(logits.shape, spec.dim), class_axis
+    )
     local = logits.to_local()
     others = rows.local_arguments(local, tensors[1:], loss, placements)
-    outputs = run(_on_shard(loss, rows, logits, spec.dim), (local, *others), inplace)
-    return rows.finish(outputs, spec)
+    shard, entry_points = _on_shard(loss, rows, logits, spec.dim)
+    return rows.finish(entry_points.on_logits(shard, (local, *others), inplace), spec)
 
 
 @not_compiled
-def sharded_linear(run: Run, loss: Chunked[Shardable], tensors: Tensors) -> list[Any]:
+def sharded_linear(loss: Chunked[Any], tensors: Tensors) -> list[Any]:
     """For a hidden state that is a DTensor. So are the results."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    (hidden, weight, bias), spec = tensors[:3], loss.rows.spec
+    (hidden, weight, bias), spec = tensors[:3], loss.row_loss.spec
     mesh = hidden.device_mesh
     replicated = [Replicate()] * mesh.ndim
     class_axis = _axis_splitting(_plain_shards(weight, mesh), 0)
@@ -161,23 +174,23 @@ def sharded_linear(run: Run, loss: Chunked[Shardable], tensors: Tensors) -> list
         Replicate() if axis == class_axis or p.is_shard(hidden.ndim - 1) else p
         for axis, p in enumerate(_plain_shards(hidden, mesh))
     ]
-    rows = _Rows(mesh, row_placements, hidden.shape[:-1], class_axis)
+    rows = _SpreadRows(mesh, row_placements, hidden.shape[:-1], class_axis)
 
     def with_classes(dim: int, others: list[Any]) -> list[Any]:
         return [Shard(dim) if axis == class_axis else p for axis, p in enumerate(others)]
 
     # Ranks with different rows each hold a term of the head's gradient.
     head_grads = with_classes(0, [Partial() if p.is_shard() else p for p in row_placements])
-    weight = spread(weight, mesh, with_classes(0, replicated))
-    bias = None if bias is None else spread(bias, mesh, weight.placements)
+    weight = _placed(weight, mesh, with_classes(0, replicated))
+    bias = None if bias is None else _placed(bias, mesh, weight.placements)
     head = [None if t is None else t.to_local(grad_placements=head_grads) for t in (weight, bias)]
     local = rows.local(hidden)
     blank = local.new_empty((*local.shape[:-1], 0), dtype=loss.dtype)
     others = rows.local_arguments(
-        blank, tensors[3:], loss.rows, with_classes(spec.dim, row_placements)
+        blank, tensors[3:], loss.row_loss, with_classes(spec.dim, row_placements)
     )
     widest = 0 if class_axis is None else -(-len(weight) // mesh.size(class_axis))
-    shard = _on_shard(loss.rows, rows, weight, 0)
-    loss = replace(loss, rows=shard, group=rows.group, widest_shard=widest)
-    outputs = run(loss, (local, *head, *others))
+    shard, entry_points = _on_shard(loss.row_loss, rows, weight, 0)
+    loss = replace(loss, row_loss=shard, group=rows.group, widest_shard=widest)
+    outputs = entry_points.on_heads(loss, (local, *head, *others))
     return rows.finish(outputs, spec)

@@ -1,6 +1,7 @@
 """Cross-entropy when each rank holds some of the classes. Ranks exchange a few numbers a row."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -9,18 +10,43 @@ from torch import Tensor
 from ..._kernels import backend_for
 from ..._kernels.contract import LossInputs, LossOutputs, LossSpec
 from ..._torch import process_group
-from ..row_weights import label_weights, live_rows, reduced
+from ..base import Tensors
+from ..rows.cross_entropy import CrossEntropy
+from ..rows.scores import TokenScores
+from ..rows.weights import label_weights, live_rows, reduced
 
 
-def require_whole_classes(group_name: str) -> None:
-    """For a loss's `reference`, which exchanges nothing."""
-    if group_name:
+@dataclass
+class OverShards:
+    """Mixed into a `LabelledLoss`, whose spec then says which of the classes this rank has."""
+
+    group: str = ""  # the name of the process group over which they are split
+
+    def softmax(
+        self, inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None, stats: bool
+    ) -> LossOutputs:
+        return _softmax_over_shards(inputs, spec, normalizer, stats, self.group)
+
+    def add_other_shards(self, values: Tensor) -> None:
+        dist.all_reduce(values, group=process_group(self.group))
+
+    def reference(self, tensors: Tensors) -> list[Tensor]:
         raise NotImplementedError(
             "sharded classes allow only first derivatives, by backward, of the logits or head"
         )
 
 
-def forward_over_shards(
+@dataclass
+class ShardedCrossEntropy(OverShards, CrossEntropy):
+    pass
+
+
+@dataclass
+class ShardedTokenScores(OverShards, TokenScores):
+    pass
+
+
+def _softmax_over_shards(
     inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None, stats: bool, group_name: str
 ) -> LossOutputs:
     """The whole rows' loss, and what this shard's backward needs. A mean needs its `normalizer`."""

@@ -31,7 +31,7 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
     def prepare(job: DivergenceJob, group: Group) -> tuple[Origin, Weights]:
         count = len(DivergenceRow._fields)
         row = DivergenceRow(*(rows.saved(job, group, which).load() for which in range(count)))
-        factor = rows.per_row(group, job.at.upstream).load() * job.terms.gradient_scale
+        factor = rows.per_row(group, job.at.loss).load() * job.terms.gradient_scale
         rest = row.student_rest
         miss = where(rest < 0.5, rest / (1.0 + rest), 1.0)
         others = where(rest < 0.5, row.pull_below, row.pull)

@@ -115,7 +115,7 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
         )
 
     def store(job: DivergenceJob, group: Group, divergence: Vec, row: DivergenceRow) -> None:
-        rows.per_row(group, job.at.divergence).store(divergence)
+        rows.per_row(group, job.at.loss).store(divergence)
         for which, value in enumerate(row):
             rows.saved(job, group, which).store(value)
 

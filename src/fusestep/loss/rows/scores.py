@@ -1,53 +1,41 @@
 """Token scores as a row loss: cross-entropy's kernels, with gradients for their statistics."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._kernels import backend_for
-from .._kernels.contract import ExtraGradient, LossInputs, LossOutputs, LossSpec, working_dtype
-from .._kernels.labels import check_ids, label_error
-from .._kernels.reference import differentiable_scores
-from .._kernels.tensors.loss_inputs import checked_numbers, kernel_inputs
-from .autograd import Flags, released
-from .linear.driver import RowLoss
-from .modes import Tensors
-from .row_weights import live_rows
+from ..._kernels import backend_for
+from ..._kernels.contract import ExtraGradient, LossInputs, working_dtype
+from ..._kernels.labels import check_ids
+from ..._kernels.reference import differentiable_scores
+from ..._kernels.tensors.loss_inputs import checked_numbers, kernel_inputs
+from ..base import Flags, Tensors
+from .labelled import LabelledLoss
 from .selection import Kept, Selection, Upstreams
-from .sharded.vocabulary import forward_over_shards, require_whole_classes
+from .weights import live_rows
 
 
 @dataclass
-class TokenScores(RowLoss):
-    """Takes (logits, target, ids). Gives those fields of `Scores` that are not None."""
+class TokenScores(LabelledLoss):
+    """Gives those fields of `Scores` that are not None, and keeps a `Kept`."""
 
-    spec: LossSpec
     selects: bool
     moments: bool
-    group: str = ""  # the process group over which the classes are split
 
-    per_row = (True, True)
+    tensor_names = ("logits", "target", "ids")
 
     @property
     def outputs(self) -> tuple[bool, ...]:
-        return (True,) * (3 + self.selects) + (False,) * (1 + 2 * self.moments)
-
-    @property
-    def reduction(self) -> str:
-        return "none"
-
-    def _softmax(self, inputs: LossInputs, spec: LossSpec, stats: bool) -> LossOutputs:
-        if self.group:
-            return forward_over_shards(inputs, spec, None, stats, self.group)
-        return backend_for(inputs.logits.device).loss_forward(inputs, spec, stats=stats)
+        differentiable, detached = 4 if self.selects else 3, 3 if self.moments else 1
+        return (True,) * differentiable + (False,) * detached
 
     def forward(self, tensors: Tensors) -> list[Tensor]:
         (logits, target, ids), spec = tensors, self.spec
         inputs = kernel_inputs((logits, target, None, None), spec)
-        out, live = self._softmax(inputs, spec, stats=True), live_rows(inputs.target, spec)
+        out, live = self.softmax(inputs, spec, None, stats=True), live_rows(inputs.target, spec)
         assert out.entropy is not None and out.argmax is not None
         top, rest, _ = out.saved.view(3, *target.shape)
         log_sum = rest.log1p()
@@ -55,7 +43,7 @@ class TokenScores(RowLoss):
         kept = [out.saved, log_sum - out.entropy]
         if self.selects:
             selection = Selection(inputs.logits, inputs.target, ids, spec)
-            selected, top_logit = selection.forward(out.argmax, rest, self.group)
+            selected, top_logit = selection.forward(out.argmax, rest, self.add_other_shards)
             outputs, kept = [*outputs, selected], [*kept, top_logit]
         detached = [out.argmax, *self._moments(inputs, log_sum)] if self.moments else [out.argmax]
         return [*outputs, *(torch.where(live, x, 0) for x in detached), *kept]
@@ -66,17 +54,25 @@ class TokenScores(RowLoss):
         doubled = self.spec._replace(
             target_scale=0.0, smoothing=1.0, logit_scale=2 * scale, softcap=softcap and 2 * softcap
         )
-        out = self._softmax(inputs, doubled, stats=False)
+        out = self.softmax(inputs, doubled, None, stats=False)
         top, rest, _ = out.saved.view(3, *log_sum.shape)
         return (top + (rest.log1p() - out.loss)) / 2, rest.log1p() - 2 * log_sum
 
     def empty_results(self, tensors: Tensors) -> list[Tensor]:
         logits, _, ids = tensors
         rows, real = logits.shape[:-1], working_dtype(logits.dtype)
-        forms = [(rows, real)] * 3 + ([(ids.shape, real)] if self.selects else [])
-        forms += [(rows, torch.int64)] + [(rows, real)] * (2 * self.moments)
-        forms += [((3, math.prod(rows)), real)] + [(rows, real)] * (1 + self.selects)
-        return [logits.new_empty(shape, dtype=dtype) for shape, dtype in forms]
+
+        def empty(shape: Any = rows, dtype: torch.dtype = real) -> Tensor:
+            return logits.new_empty(shape, dtype=dtype)
+
+        differentiable = [empty(), empty(), empty()]
+        detached, kept = [empty(dtype=torch.int64)], [empty((3, math.prod(rows))), empty()]
+        if self.selects:
+            differentiable.append(empty(ids.shape))
+            kept.append(empty())
+        if self.moments:
+            detached += [empty(), empty()]
+        return differentiable + detached + kept
 
     def backward(
         self, tensors: Tensors, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
@@ -107,26 +103,18 @@ class TokenScores(RowLoss):
         grad = backend_for(logits.device).loss_backward(
             inputs, spec, saved, per_row(upstream), None, inplace=inplace, extra=extra
         )
-        grad = released(grad, logits)
         return [grad if corrections is None else grad.scatter_(-1, *corrections)]
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
-        require_whole_classes(self.group)
-        return differentiable_scores(tensors[0], tensors[1], tensors[2], self.spec, self.moments)
-
-    def unreduced(self) -> "TokenScores":
-        return replace(self, spec=self.spec._replace(dim=1))
-
-    def live_rows(self, tensors: Tensors) -> Tensor:
-        return live_rows(tensors[1], self.spec)
+        logits, target, ids = tensors
+        return differentiable_scores(logits, target, ids, self.spec, self.moments)
 
     def check_rows(self, tensors: Tensors) -> None:
-        (logits, target, ids), spec = tensors, self.spec
-        classes = spec.total_classes or logits.shape[-1]
-        if target.is_cpu and (error := label_error(target, classes, spec.ignore_index)):
-            raise error
+        super().check_rows(tensors)
+        logits, target, ids = tensors
         if self.selects and target.is_cpu and ids.is_cpu:
-            check_ids(ids, live_rows(target, spec), classes)
+            classes = self.spec.total_classes or logits.shape[-1]
+            check_ids(ids, live_rows(target, self.spec), classes)
 
     def gradient_bound(self, tensors: Tensors, upstreams: Tensors) -> Tensor:
         log_prob, entropy, logsumexp, selected = Upstreams(*upstreams)

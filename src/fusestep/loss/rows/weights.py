@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._kernels.contract import LossInputs, LossSpec, row_shape
-from .._kernels.reference.sums import sum_all
+from ..._kernels.contract import LossInputs, LossSpec, row_shape
+from ..._kernels.reference.sums import sum_all
 
 
 def live_rows(labels: Tensor, spec: LossSpec) -> Tensor:

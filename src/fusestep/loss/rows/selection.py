@@ -1,17 +1,16 @@
 """The scores of the classes in `ids`. There are few a row, so plain torch operations suffice."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .._kernels.contract import LossSpec, working_dtype
-from .._kernels.labels import check_ids
-from .._kernels.reference.softmax import times, transform_slope, transformed
-from .._kernels.reference.sums import widest_dtype
-from .._torch import process_group
-from .row_weights import live_rows
+from ..._kernels.contract import LossSpec, working_dtype
+from ..._kernels.labels import check_ids
+from ..._kernels.reference.softmax import times, transform_slope, transformed
+from ..._kernels.reference.sums import widest_dtype
+from .weights import live_rows
 
 
 class Kept(NamedTuple):
@@ -50,14 +49,15 @@ class Selection:
         z, top = (transformed(y.to(self.wide), self.spec) for y in (x, top_logit.unsqueeze(-1)))
         return z - top - rest.to(self.wide).log1p().unsqueeze(-1), z - top
 
-    def forward(self, argmax: Tensor, rest: Tensor, group: str) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, argmax: Tensor, rest: Tensor, add_other_shards: Callable[[Tensor], None]
+    ) -> tuple[Tensor, Tensor]:
         """`selected`, and the top's logit."""
         classes, real = self.logits.shape[-1], working_dtype(self.logits.dtype)
         check_ids(self.ids, self.live, self.spec.total_classes or classes)
         columns, here = self._columns(torch.cat([argmax.unsqueeze(-1), self.ids], -1))
         x = torch.where(here, self.logits.gather(-1, columns) if classes else 0, 0).to(real)
-        if group:
-            dist.all_reduce(x, group=process_group(group))
+        add_other_shards(x)
         top_logit = x[..., 0].clone(memory_format=torch.contiguous_format)
         return self.padded(self._log_prob(x[..., 1:], top_logit, rest)[0]).to(real), top_logit
 

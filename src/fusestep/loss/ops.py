@@ -1,0 +1,97 @@
+"""A loss as two registered ops, for whatever traces or intercepts a call."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._kernels.tensors.memory import require_memory
+from .base import Flags, Loss, Tensors
+from .schema import OptionsSchema, filled_in, flatten, split_off_varying
+
+
+class LossOps:
+    """Both ops' arguments end with the loss's tensors, its varying floats and its flat options."""
+
+    def __init__(self, name: str, kind: Any, tensor_names: Sequence[str]) -> None:
+        self.schema, self.tensor_count = OptionsSchema(kind), len(tensor_names)
+        tensors = ", ".join(f"Tensor? {tensor}" for tensor in (*tensor_names, "varying"))
+        arguments = ", ".join(filter(None, (tensors, self.schema.declaration())))
+        self.forward_op = torch.library.custom_op(
+            f"fusestep::{name}", self._forward, mutates_args=(), schema=f"({arguments}) -> Tensor[]"
+        )
+        self.backward_op = torch.library.custom_op(
+            f"fusestep::{name}_backward",
+            self._backward,
+            mutates_args=(),
+            schema=f"(Tensor[] kept, Tensor?[] upstreams, bool[] wanted, {arguments}) -> Tensor[]",
+        )
+        self.forward_op.register_fake(self._empty_results)
+        self.backward_op.register_fake(_empty_gradients)
+
+    def forward(self, loss: Loss, tensors: Tensors) -> list[Tensor]:
+        varying, options = split_off_varying(flatten(loss))
+        return self.forward_op(*tensors, varying, *options)[: len(loss.outputs)]
+
+    def backward(
+        self,
+        loss: Loss,
+        varying: Tensor | None,
+        tensors: Tensors,
+        kept: Tensors,
+        upstreams: Tensors,
+        wanted: Flags,
+    ) -> list[Tensor]:
+        return self.backward_op(kept, list(upstreams), wanted, *tensors, varying, *flatten(loss))
+
+    def parse(self, arguments: Sequence[Any]) -> tuple[Tensors, Tensor | None, Loss]:
+        """The tensors, the varying floats, and the loss, which has NaN in their places."""
+        tensors, (varying, *options) = (
+            arguments[: self.tensor_count],
+            arguments[self.tensor_count :],
+        )
+        return tensors, varying, self.schema.rebuild(iter(options))
+
+    def with_varying_floats(self, loss: Loss, varying: Tensor | None) -> Loss:
+        return loss if varying is None else self.schema.rebuild(filled_in(flatten(loss), varying))
+
+    def _forward(self, *arguments: Any) -> list[Tensor]:
+        tensors, varying, loss = self.parse(arguments)
+        return self.with_varying_floats(loss, varying).forward(tensors)
+
+    def _empty_results(self, *arguments: Any) -> list[Tensor]:
+        tensors, _, loss = self.parse(arguments)
+        return loss.empty_results(tensors)
+
+    def _backward(self, kept: Any, upstreams: Any, wanted: Any, *arguments: Any) -> list[Tensor]:
+        tensors, varying, loss = self.parse(arguments)
+        loss = self.with_varying_floats(loss, varying)
+        outlines = [None if tensor is None else tensor.to("meta") for tensor in tensors]
+        # A compiled graph saves what was kept, so its hooks may have changed that too.
+        expected = loss.empty_results(outlines)[len(loss.outputs) :]
+        kept = list(map(_own_copy, kept)) if _forms(kept) == _forms(expected) else []
+        grads = loss.backward(tensors, kept, upstreams, wanted, False)
+        promised = _empty_gradients(kept, upstreams, wanted, *outlines)
+        return list(map(_laid_out_as, promised, grads))
+
+
+def _empty_gradients(kept: Any, upstreams: Any, wanted: Any, *arguments: Any) -> list[Tensor]:
+    return [torch.empty_like(tensor) for tensor in compress(arguments, wanted)]
+
+
+def _forms(tensors: Tensors) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _own_copy(kept: Tensor) -> Tensor:
+    """Backward may use it up, and an op must leave its arguments alone."""
+    require_memory("a saved tensor", kept)
+    return kept.clone(memory_format=torch.contiguous_format)
+
+
+def _laid_out_as(model: Tensor, tensor: Tensor) -> Tensor:
+    if (tensor.stride(), tensor.dtype) == (model.stride(), model.dtype):
+        return tensor
+    return torch.empty_like(model, device=tensor.device).copy_(tensor)
