@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from fusestep import LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
+from fusestep import LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, linear_divergence
 from fusestep._kernels.contract import LossSpec
+from fusestep.bench.timing import Contender, peak_bytes
 from fusestep.loss.linear import driver, gemms
-from fusestep.loss.linear.driver import Chunked
 from fusestep.loss.rows.cross_entropy import CrossEntropy
 from fusestep.loss.schema import flatten
 from tests.helpers import DTYPES, assert_ulps, torch_loss, working
+from tests.loss.post_training import torch_divergence
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
 
@@ -115,6 +116,39 @@ def test_only_live_rows_and_wanted_gradients_cost_gemms(products, needs):
     assert sum(products) == one
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_few_rows_keep_their_logits_and_take_three_gemms(backend, products, dtype, reduction):
+    operands, y = problem((2, 3), 16, 141, dtype)
+    check(operands, y, reduction=reduction, gemm_dtype=torch.float32, **OPTIONS)
+    assert sum(products) == 3 * 4 * 16 * 141
+    products.clear()
+    loss = ours(*operands, y, reduction=reduction).sum()
+    assert sum(products) == 4 * 16 * 141
+    first = torch.autograd.grad(loss, operands, retain_graph=True)  # which uses the logits up
+    torch.testing.assert_close(torch.autograd.grad(loss, operands), first)
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "divergence"])
+def test_many_small_losses_on_one_head_hold_no_more_than_stock(no_kept_buffers, loss):
+    x, y = torch.randn(30, 4, 64, requires_grad=True), torch.randint(2000, (30, 4))
+    head = torch.randn(2000, 64, requires_grad=True)
+    functions = {
+        "cross-entropy": (
+            lambda x, y: linear_cross_entropy(x, head, y),
+            lambda x, y: F.cross_entropy(x @ head.T, y),
+        ),
+        "divergence": (
+            lambda x, y: linear_divergence(x, head, x.flip(0), head),
+            lambda x, y: torch_divergence(x @ head.T, x.flip(0) @ head.T),
+        ),
+    }[loss]
+    runs = [lambda f=f: torch.autograd.grad(sum(map(f, x, y)), (x, head)) for f in functions]
+    torch.testing.assert_close(*(run() for run in runs), atol=1e-4, rtol=1e-4)
+    ours, stock = (peak_bytes(Contender(run), "cpu") for run in runs)
+    assert ours <= 1.02 * stock
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_backward_twice_and_to_second_order(reduction):
     operands, y = problem((4,), 3, 5, torch.float64)
@@ -139,14 +173,16 @@ def test_learned_sample_weights_and_torch_func():
 
 @pytest.mark.parametrize("gemm_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_scratch_stays_within_its_budget(dtype, gemm_dtype, no_kept_buffers, monkeypatch):
-    operands, y = problem((600,), 64, 8000, dtype)
+@pytest.mark.parametrize("rows", [600, 63])
+def test_scratch_stays_within_its_budget(rows, dtype, gemm_dtype, no_kept_buffers, monkeypatch):
+    operands, y = problem((rows,), 64, 8000, dtype)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its workspace is not ours
     with torch.profiler.profile(profile_memory=True) as profile:
         ours(*operands, y, max_scratch_bytes=1 << 20, gemm_dtype=gemm_dtype)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-    assert 0.5 < (peak - sum(4 * t.numel() for t in operands)) / 2**20 <= 1
+    scratch = (peak - sum(4 * t.numel() for t in operands)) / 2**20
+    assert scratch <= 1 and (scratch > 0.5 or rows < 600)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -185,13 +221,17 @@ def test_compiles_as_one_graph(reduction, compiler):
     check(*problem(), compiled, reduction=reduction, **OPTIONS)
     if compiler == "aot_eager":
         check(*problem((2, 5)), compiled, reduction="mean")
+        torch.compiler.reset()
+        check(*problem((2, 3)), compiled, reduction="mean")  # which keeps its logits
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_opcheck(reduction):
-    operands, y = problem()
-    rows, early = CrossEntropy(LossSpec(2, reduction, -100), stats=True), [reduction != "none"] * 3
-    others = (y, None, None, None, None, *flatten(Chunked(rows, torch.float32, None, early)))
+@pytest.mark.parametrize(("reduction", "width"), [("mean", 9), ("none", 9), ("mean", 30)])
+def test_opcheck(reduction, width):
+    operands, y = problem(width=width)
+    row_loss = CrossEntropy(LossSpec(2, reduction, -100), stats=True)
+    loss = driver.chunked(row_loss, operands, torch.float32, None)
+    assert loss.keeps_logits == (width == 30)
+    others = (y, None, None, None, None, *flatten(loss))
     torch.library.opcheck(torch.ops.fusestep.linear_cross_entropy, (*operands, *others))
     upstream = torch.randn(y.shape if reduction == "none" else ())
     arguments = ([], [upstream], [True, False, True], *(t.detach() for t in operands), *others)

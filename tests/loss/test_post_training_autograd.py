@@ -218,3 +218,12 @@ def test_the_logits_never_exist_whole(form, no_kept_buffers):
         return torch.autograd.grad(loss, (x, head))
 
     assert budget / 2 < peak_bytes(Contender(run), "cpu") < budget + 2 * (x.nbytes + head.nbytes)
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_mean_does_not_need_the_teachers_head_in_backward(rows):
+    x, head, teacher, teacher_head = (torch.randn(n, 8) for n in (rows, 131, rows, 131))
+    expected = torch_divergence(x @ head.requires_grad_().T, teacher @ teacher_head.T)
+    loss = fusestep.linear_divergence(x, head, teacher, teacher_head)
+    teacher_head.untyped_storage().resize_(0)  # as FSDP does
+    torch.testing.assert_close(*(torch.autograd.grad(value, head) for value in (loss, expected)))

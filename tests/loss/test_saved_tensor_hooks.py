@@ -82,8 +82,9 @@ def test_narrowing_in_a_compiled_graph():
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("hooks", [checkpointed, offloaded, "narrowing"])
-def test_the_linear_loss(hooks, reduction):
-    operands = [torch.randn(n, 8).bfloat16().float().requires_grad_() for n in (9, 33)]
+@pytest.mark.parametrize("width", [8, 12])
+def test_the_linear_loss(hooks, reduction, width):
+    operands = [torch.randn(n, width).bfloat16().float().requires_grad_() for n in (9, 33)]
     y = torch.randint(33, (9,))
 
     def ours(x, w):

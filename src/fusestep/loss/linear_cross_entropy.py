@@ -82,8 +82,8 @@ def linear_cross_entropy(
 ) -> Tensor | tuple[Tensor, LossStats]:
     """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, dim=-1)`, in chunks.
 
-    The logits never exist whole, and ignored rows cost nothing. Options not listed here are
-    `cross_entropy`'s.
+    The logits exist whole only if they are smaller than the head's gradient, and ignored rows cost
+    nothing. Options not listed here are `cross_entropy`'s.
 
     Args:
         input: (..., features). It may be 16-bit while `linear_weight` is float32.

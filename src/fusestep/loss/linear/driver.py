@@ -1,12 +1,12 @@
 """Runs a row loss on chunks of logits, which their gradient then overwrites.
 
-For a mean or a sum, the gradients are known up to one factor as soon as a chunk's logits are, so
-forward computes them: three GEMMs in all. Unreduced losses must wait for their upstream gradients,
-and compute the logits a second time.
+What forward keeps for backward is chosen in `keeping`. If it keeps gradients or logits, the loss
+takes three GEMMs in all. If it keeps nothing, backward computes the logits a second time.
 """
 
+import math
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -19,12 +19,12 @@ from ..._kernels.tensors.memory import readable
 from ..._torch import process_group
 from ..autograd import scaled_gradients
 from ..base import Flags, Loss, Tensors
-from ..modes import any_requires_grad
 from ..rows.base import RowLoss
 from ..rows.weights import reduced
 from .chosen_rows import ChosenRows, choose_rows, take_rows, with_flat_rows
 from .gemms import rounds_products
-from .projection import Projection, gradient_dtype, rows_a_chunk, scratch_budget
+from .keeping import what_to_keep
+from .projection import Projection, empty_logits, gradient_dtype, rows_a_chunk, scratch_budget
 
 Row = TypeVar("Row", bound=RowLoss)
 _NO_GRADIENTS = (False, False, False)
@@ -42,9 +42,8 @@ def chunked(
     row_loss: Row, tensors: Tensors, dtype: torch.dtype, max_scratch_bytes: int | None
 ) -> "Chunked[Row]":
     """For a call with these tensors, of which the first three are the differentiable head's."""
-    is_reduced = row_loss.reduction != "none"
-    early = [is_reduced and any_requires_grad([operand]) for operand in tensors[:3]]
-    return Chunked(row_loss, dtype, max_scratch_bytes, early)
+    early, keeps_logits = what_to_keep(row_loss, tensors, dtype, max_scratch_bytes)
+    return Chunked(row_loss, dtype, max_scratch_bytes, early, keeps_logits)
 
 
 @dataclass
@@ -55,6 +54,7 @@ class Chunked(Loss, Generic[Row]):
     dtype: torch.dtype  # of the GEMMs' operands
     max_scratch_bytes: int | None
     early: Flags
+    keeps_logits: bool = False
     group: str = ""  # the process group over which the classes are split,
     widest_shard: int = 0  # and the most that a rank has: all must cut the same chunks
 
@@ -70,7 +70,8 @@ class Chunked(Loss, Generic[Row]):
 
     def forward(self, tensors: Tensors) -> list[Tensor]:
         if not any(self.early):
-            return self._run(tensors, [], _NO_GRADIENTS).outputs
+            logits = self._empty_kept_logits(tensors)
+            return [*self._run(tensors, [], _NO_GRADIENTS, logits).outputs, *logits]
         one = tensors[0].new_ones((), dtype=working_dtype(self.dtype))
         outputs, grads, factor = self._run(tensors, [one], self.early)
         return [*outputs, factor, *grads]
@@ -78,7 +79,7 @@ class Chunked(Loss, Generic[Row]):
     def empty_results(self, tensors: Tensors) -> list[Tensor]:
         outputs = self.row_loss.empty_results(self._with_blank_logits(tensors))[: len(self.outputs)]
         if not any(self.early):
-            return outputs
+            return [*outputs, *self._empty_kept_logits(tensors)]
         early = compress(tensors, self.early)
         grads = [t.new_empty(t.shape, dtype=gradient_dtype(t, self.dtype)) for t in early]
         return [*outputs, outputs[0].new_empty(()), *grads]
@@ -86,7 +87,7 @@ class Chunked(Loss, Generic[Row]):
     def backward(
         self, tensors: Tensors, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
     ) -> list[Tensor]:
-        _, grads, factor = self._run(tensors, upstreams, wanted)
+        _, grads, factor = self._run(tensors, upstreams, wanted, kept)
         return scaled_gradients(grads, factor, tensors, wanted)
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
@@ -104,6 +105,15 @@ class Chunked(Loss, Generic[Row]):
         wide = self.row_loss.wide_logits and not rounds_products(self.dtype, device)
         return working_dtype(self.dtype) if wide else self.dtype
 
+    def _empty_kept_logits(self, tensors: Tensors) -> list[Tensor]:
+        """For each head, if they are kept."""
+        heads = self._split(tensors)[0] if self.keeps_logits else []
+        dtype = self._logits_dtype(tensors[0].device)
+        return [
+            empty_logits(x, math.prod(x.shape[:-1]), weight.shape[0], dtype)
+            for x, weight, _ in heads
+        ]
+
     def _split(self, tensors: Tensors) -> tuple[list[Tensors], Tensors]:
         """Each head's three operands, and the row loss's other tensors."""
         end = 3 * self.row_loss.heads
@@ -115,7 +125,10 @@ class Chunked(Loss, Generic[Row]):
         blank = tensors[0].new_empty((), dtype=self.dtype)
         return [*(blank.expand(*x.shape[:-1], weight.shape[0]) for x, weight, _ in heads), *others]
 
-    def _run(self, tensors: Tensors, upstreams: Tensors, wanted: Flags) -> _Pass:
+    def _run(
+        self, tensors: Tensors, upstreams: Tensors, wanted: Flags, kept_logits: Tensors = ()
+    ) -> _Pass:
+        """A pass that wants no gradient fills `kept_logits`. One that wants some uses them up."""
         device, shape, loss = tensors[0].device, tensors[0].shape[:-1], self.row_loss
         inputs = self._with_blank_logits(tensors)
         inputs[loss.heads :] = map(_readable, inputs[loss.heads :])
@@ -141,7 +154,7 @@ class Chunked(Loss, Generic[Row]):
             upstreams = [None if upstream is None else upstream * scale for upstream in upstreams]
             factor = torch.where(scale == 0, 0, factor / scale)
         with torch.autocast(device.type, enabled=False):
-            heads, chunk_rows = self._projections(tensors, chosen, wanted)
+            heads, chunk_rows = self._projections(tensors, chosen, wanted, kept_logits)
             outputs = self._run_chunks(heads, chunk_rows, chosen, inputs, upstreams, wanted)
         grads = heads[0].gradients()
 
@@ -171,21 +184,24 @@ class Chunked(Loss, Generic[Row]):
         return (13 - bound.log2().ceil().clamp(-100, 100)).exp2()
 
     def _projections(
-        self, tensors: Tensors, chosen: ChosenRows, wanted: Flags
+        self, tensors: Tensors, chosen: ChosenRows, wanted: Flags, kept_logits: Tensors
     ) -> tuple[list[Projection], int]:
         """One for each head, with its memory; and the number of rows in a chunk."""
         device, (operands, _) = tensors[0].device, self._split(tensors)
-        budget = scratch_budget(self.max_scratch_bytes, device)
-        heads = [
-            Projection(each, self.dtype, self._logits_dtype(device), budget) for each in operands
-        ]
-        needs = [
-            head.scratch(self.widest_shard or head.classes, head is heads[0]) for head in heads
-        ]
-        size = rows_a_chunk(chosen.total, needs, budget, strict=self.max_scratch_bytes is not None)
-        for head in heads:
+        budget, logits_dtype = (
+            scratch_budget(self.max_scratch_bytes, device),
+            self._logits_dtype(device),
+        )
+        heads = [Projection(each, self.dtype, logits_dtype, budget) for each in operands]
+        if kept_logits:
+            size = max(chosen.total, 1)
+        else:
+            needs = [h.scratch(self.widest_shard or h.classes, h is heads[0]) for h in heads]
+            size = rows_a_chunk(chosen.total, needs, budget, self.max_scratch_bytes is not None)
+        chunks, is_filled = -(-chosen.total // size), bool(kept_logits) and any(wanted)
+        for head, kept in zip_longest(heads, kept_logits):
             head_wanted = wanted if head is heads[0] else _NO_GRADIENTS
-            head.allocate(min(size, chosen.total), -(-chosen.total // size), head_wanted)
+            head.allocate(min(size, chosen.total), chunks, head_wanted, kept, is_filled)
         return heads, size
 
     def _run_chunks(

@@ -34,6 +34,24 @@ def gradient_dtype(operand: Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if narrow else working_dtype(dtype)
 
 
+def _row_stride(classes: int, device: torch.device) -> int:
+    """Of the logits. A head too small for one aligned tile gains nothing from padding."""
+    alignment = gemms.alignment(device)
+    if alignment == 1 or classes <= alignment:
+        return classes
+    return -(-classes // alignment) * alignment
+
+
+def empty_logits(like: Tensor, rows: int, classes: int, dtype: torch.dtype) -> Tensor:
+    """With the padding that the device's GEMMs like."""
+    return _scratch(like, dtype, rows, _row_stride(classes, like.device))
+
+
+def _scratch(like: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    # Not from the pool: there, it would lie idle through backward, where a model's peak is.
+    return with_huge_pages(like.new_empty(shape, dtype=dtype))
+
+
 class Projection:
     """Gives each chunk's logits in one reused buffer, and sums the gradients."""
 
@@ -44,8 +62,7 @@ class Projection:
         self.shape, (self.classes, self.width) = hidden.shape, weight.shape
         hidden = readable("input", hidden, strided=True)
         self.hidden = hidden.reshape(self.shape[:-1].numel(), self.width)
-        self.weight = readable("linear_weight", weight, strided=True)
-        self.bias: Any = None if bias is None else readable("linear_bias", bias)
+        self.weight, self.bias = weight, bias
         self.dtype, self.logits_dtype, self.real = dtype, logits_dtype, working_dtype(dtype)
         self.rounds = gemms.rounds_products(dtype, weight.device)
         self.alignment = gemms.alignment(weight.device)
@@ -63,37 +80,50 @@ class Projection:
     def _rounded_down(self, classes: int) -> int:
         return classes // self.alignment * self.alignment
 
-    def _row_stride(self, classes: int) -> int:
-        """Of the logits. A head too small for one aligned tile gains nothing from padding."""
-        return -self._rounded_down(-classes) if classes > self.alignment else classes
-
     def scratch(self, classes: int, differentiated: bool) -> Scratch:
         size, wide = self.dtype.itemsize, self.real.itemsize
         fixed = min(classes, self.converted_classes) * self.width * size
-        fixed += 0 if self.bias is None else classes * wide * (1 + self.rounds)
+        if self.bias is not None:
+            fixed += classes * wide * (2 if self.rounds else 1)
         part = self.part_rows * self.width * (size + wide)  # torch widens it before adding it
         if self.rounds and self.weight.dtype is self.hidden.dtype is self.dtype:
             return Scratch(fixed, (classes + 3 * self.width) * size + ROW_OVERHEAD, part)
         narrowed = differentiated and self.logits_dtype is not self.dtype
-        per_logit = self.logits_dtype.itemsize + size * narrowed
+        per_logit = self.logits_dtype.itemsize + (size if narrowed else 0)
         per_row = (
-            self._row_stride(classes) * per_logit + self.width * (2 * size + wide) + ROW_OVERHEAD
+            _row_stride(classes, self.weight.device) * per_logit
+            + self.width * (2 * size + wide)
+            + ROW_OVERHEAD
         )
         return Scratch(fixed + part, per_row, 0)
 
-    def allocate(self, chunk_rows: int, chunks: int, wanted: Sequence[bool]) -> None:
+    def allocate(
+        self,
+        chunk_rows: int,
+        chunks: int,
+        wanted: Sequence[bool],
+        kept: Tensor | None,
+        is_filled: bool,
+    ) -> None:
+        """`kept` is memory for the logits of the only chunk, and may hold them already."""
+        self._is_filled = is_filled
+        if any(wanted) or not is_filled:  # FSDP may since have freed a teacher's head
+            self.weight = readable("linear_weight", self.weight, strided=True)
+            self.bias = None if self.bias is None else readable("linear_bias", self.bias)
+
         def new(dtype: torch.dtype, *shape: int) -> Tensor:
             return new_buffer(self.weight, shape, dtype)
 
-        # Not from the pool: kept, it would lie idle through backward, where a model's peak is.
-        def scratch(dtype: torch.dtype, *shape: int) -> Tensor:
-            return with_huge_pages(self.weight.new_empty(shape, dtype=dtype))
-
-        stride = self._row_stride(self.classes)
-        self._logits = self._grad = scratch(self.logits_dtype, chunk_rows, stride)
+        if kept is None:
+            self._logits = empty_logits(self.weight, chunk_rows, self.classes, self.logits_dtype)
+        else:
+            self._logits = kept[:chunk_rows]
+            kept[chunk_rows:] = 0  # an op's results must be the same at every call
+        self._grad = self._logits
         if any(wanted) and self.logits_dtype is not self.dtype:
-            self._grad = scratch(self.dtype, *self._logits.shape)
-        self._tile = scratch(self.dtype, min(self.classes, self.converted_classes), self.width)
+            self._grad = _scratch(self.weight, self.dtype, *self._logits.shape)
+        tile_rows = min(self.classes, self.converted_classes)
+        self._tile = _scratch(self.weight, self.dtype, tile_rows, self.width)
         self._hidden_grad = self._weight_grad = self._bias_grad = None
         self._summing = False
         if wanted[0]:
@@ -127,6 +157,8 @@ class Projection:
     def logits(self, rows: slice | Tensor) -> Tensor:
         self._x = self.hidden[rows].to(self.dtype)
         logits = self._logits[: len(self._x), : self.classes]
+        if self._is_filled:
+            return logits
         if self.bias is not None:
             logits.copy_(self.bias)
         for classes, tile in self._tiles():
