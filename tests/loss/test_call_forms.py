@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusestep import cross_entropy, linear_cross_entropy
+from fusestep import cross_entropy, linear_cross_entropy, log_probs
 from tests.helpers import loss_and_grad
 
 
@@ -70,6 +70,40 @@ def test_an_option_held_in_a_tensor_is_read_each_time(seen):
         cross_entropy(*seen, ignore_index=ignored),
         F.cross_entropy(*seen, ignore_index=int(ignored)),
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_tokens_as_data_sets_store_them(seen, dtype):
+    x, y = seen
+    expected, stored = F.cross_entropy(x, y, reduction="none"), y.to(dtype)
+    for found in (
+        cross_entropy(x, stored, reduction="none"),
+        linear_cross_entropy(x, torch.eye(6), stored, reduction="none"),
+        -log_probs(x, stored, ids=stored[:, None]).selected[:, 0],
+    ):
+        torch.testing.assert_close(found, expected)
+
+
+def test_a_tensor_for_label_smoothing_is_read_each_time(seen):
+    smoothing = torch.tensor(0.1)
+    for _ in range(2):
+        losses = (f(*seen, label_smoothing=smoothing) for f in (cross_entropy, F.cross_entropy))
+        torch.testing.assert_close(*losses)
+        smoothing += 0.3
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 3), ()], ids=str)
+def test_sample_weights_broadcast(shape):
+    x, y, weights = torch.randn(3, 3, 5), torch.randint(5, (3, 3)), torch.rand(shape)
+    losses = F.cross_entropy(x.mT, y, reduction="none")
+    expected = (losses * weights).sum() / weights.expand(3, 3).sum()
+    torch.testing.assert_close(cross_entropy(x, y, dim=-1, sample_weight=weights), expected)
+    found = linear_cross_entropy(x, torch.eye(5), y, sample_weight=weights)
+    torch.testing.assert_close(found, expected)
+    with pytest.raises(ValueError, match=r"sample_weight has shape \[3\]"):  # of which axis?
+        cross_entropy(x, y, dim=-1, sample_weight=torch.ones(3))
+    with pytest.raises(ValueError, match="pass dim=-1"):
+        cross_entropy(x, y)
 
 
 def test_bad_arguments_are_still_named(seen):

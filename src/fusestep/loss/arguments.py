@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._kernels.contract import FLOAT_DTYPES, LogitTransform, LossSpec, row_shape, working_dtype
 from .schema import as_tensor
 
 REDUCTIONS = ("mean", "sum", "none")
-LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
+LABEL_DTYPES = (*_SIGNED, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
 
 
 def check_reduction(reduction: str, allowed: tuple[str, ...] = REDUCTIONS) -> None:
@@ -32,7 +34,13 @@ def checked_ignore_index(ignore_index: int) -> int:
 def _number(name: str, value: Any) -> float:
     if isinstance(value, (float, int, Real, torch.SymInt, torch.SymFloat)):
         return float(value)
-    raise TypeError(f"{name} is a {type(value).__name__}: expected a Python number")
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}: expected a number")
+    if value.numel() != 1:
+        raise ValueError(f"{name} has shape {list(value.shape)}: expected one number")
+    if value.requires_grad or unpack_dual(value).tangent is not None:
+        raise TypeError(f"{name} is a Tensor that needs a gradient, and would get none: detach it")
+    return float(value.item())
 
 
 def checked_transform(logit_scale: float, softcap: float | None, owner: str = "") -> LogitTransform:
@@ -129,9 +137,10 @@ def checked_target(
         )
     rows = row_shape(shape, dim)
     if target.shape != rows and not (rows == () and target.shape == (1,)):
+        hint = ". If the classes are last, pass dim=-1" if target.shape == shape[:-1] else ""
         raise ValueError(
             f"target has shape {list(target.shape)}: expected {list(rows)}, a label for each row "
-            f"of logits {list(shape)} with classes on axis {dim}"
+            f"of logits {list(shape)} with classes on axis {dim}{hint}"
         )
     return target if target.dtype is torch.int64 else target.long()
 
@@ -149,6 +158,15 @@ def checked_weight(
             f"{name} has shape {list(weight.shape)}: expected {list(shape)}, one for each {each}"
         )
     return weight.to(working_dtype(like.dtype))
+
+
+def _checked_sample_weight(weight: Tensor, rows: Sequence[int], like: Tensor) -> Tensor | None:
+    """Axes of size 1 broadcast. Missing axes do not, since (B,) could pass for the tokens' axis."""
+    check_tensor("sample_weight", weight)
+    sizes = zip(weight.shape, rows, strict=False)
+    if weight.ndim in (0, len(rows)) and all(size in (full, 1) for size, full in sizes):
+        weight = weight.expand(rows)
+    return checked_weight("sample_weight", weight, rows, "row (an axis of size 1 broadcasts)", like)
 
 
 def checked_tensors(
@@ -171,8 +189,7 @@ def checked_tensors(
     if weight is not None:
         weight = checked_weight("weight", weight, (shape[spec.dim],), "class", logits)
     if sample_weight is not None:
-        rows = row_shape(shape, spec.dim)
-        sample_weight = checked_weight("sample_weight", sample_weight, rows, "row", logits)
+        sample_weight = _checked_sample_weight(sample_weight, row_shape(shape, spec.dim), logits)
     if normalizer is not None:
         normalizer = checked_normalizer(normalizer, spec.reduction, logits)
     return target, weight, sample_weight, normalizer

@@ -102,7 +102,7 @@ def cross_entropy(
         dim: The class axis. None is torch's: 1, or 0 for a vector.
         inplace_backward: Let the gradient overwrite `input`. Saves its memory, but rules out a
             second backward, and any later use of `input`.
-        sample_weight: One weight a row.
+        sample_weight: One weight a row. An axis of size 1 broadcasts.
         normalizer: Replaces the mean's divisor, as for a batch split into micro-batches.
         logit_scale: Multiplies the logits.
         softcap: Squashes the scaled logits into (-softcap, softcap).
