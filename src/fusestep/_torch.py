@@ -1,6 +1,6 @@
 """Every private torch name that fusestep uses, and the two places where it reads the call stack.
 
-Each name is probed. Without it, a call is slower or raises a clear error; the import never fails.
+Every supported torch has them all.
 """
 
 import importlib
@@ -15,38 +15,10 @@ from torch import Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _required(module: str, name: str, feature: str) -> Any:
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError):
-        raise NotImplementedError(
-            f"fusestep does not support {feature} on torch {torch.__version__}, "
-            f"which lacks {module}.{name}"
-        ) from None
-
-
 # What is watching a call.
 
-
-class _RefusedByTransforms(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        return None
-
-
-def _transforms_refuse_a_function() -> bool:
-    try:
-        _RefusedByTransforms.apply()
-    except RuntimeError:
-        return True
-    return False
-
-
-in_torch_func: Callable[[], bool] = getattr(
-    torch._C, "_are_functorch_transforms_active", _transforms_refuse_a_function
-)
-# Assuming that there is a mode sends every call through the registered op, which is always right.
-dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 _TRANSPARENT_WRAPPERS = (
     ("torch._subclasses.fake_tensor", "FakeTensor"),
@@ -64,9 +36,7 @@ def takes_any_op(tensor: Tensor) -> bool:
 
 
 # The public one imports the compiler at once, which would slow the import of fusestep.
-not_compiled: Callable[[Function], Function] = getattr(
-    torch, "_disable_dynamo", torch.compiler.disable
-)
+not_compiled: Callable[[Function], Function] = torch._disable_dynamo  # type: ignore[assignment]
 
 
 def compile_only_inlined(function: Callable[..., Any]) -> None:
@@ -78,18 +48,14 @@ def compile_only_inlined(function: Callable[..., Any]) -> None:
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
 
 
-# Forward-mode AD is off only there. Assuming that we are makes a call raise, which is never wrong.
-_forward_ad_is_on: Callable[[], bool] = getattr(torch._C, "_is_fwd_grad_enabled", lambda: False)
-
-
 def in_autograd_function() -> bool:
-    """Tells a custom function's forward from `no_grad`."""
-    return not _forward_ad_is_on() and not torch.is_inference_mode_enabled()
+    """Tells a custom function's forward from `no_grad`: forward-mode AD is off only there."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def version(tensor: Tensor) -> int | None:
-    """It rises when the tensor is changed in place. None if that cannot be told."""
-    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+    """It rises when the tensor is changed in place. Inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def compiler_failure() -> type[Exception]:
@@ -100,7 +66,7 @@ def hooks_packed_for(node: Any) -> list[bool]:
     """For each tensor that an autograd node saved: whether saved-tensor hooks may hold it."""
     found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     saved = [each for item in found for each in (item if isinstance(item, tuple) else [item])]
-    return [getattr(each, "unpack_hook", True) is not None for each in saved]
+    return [each.unpack_hook is not None for each in saved]
 
 
 def saved_factor(node: Any) -> Tensor | None:
@@ -108,12 +74,10 @@ def saved_factor(node: Any) -> Tensor | None:
     return None if node._raw_saved_other.unpack_hook else node._saved_other
 
 
-def module_hooks(module: torch.nn.Module) -> list[Any] | None:
-    """The hooks that see a module's output or its gradient. None if they cannot be listed."""
-    names = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-    if not all(hasattr(module, name) for name in names):
-        return None
-    return [hook for name in names for hook in getattr(module, name).values()]
+def module_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that see a module's output or its gradient."""
+    hooks = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for kind in hooks for hook in kind.values()]
 
 
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
@@ -124,38 +88,28 @@ def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
 
 # Operations.
 
-
-def _assert_by_indexing(condition: Tensor, message: str) -> None:
-    condition.new_zeros(1).gather(0, (condition == 0).long().reshape(1))
-
-
-assert_async: Callable[[Tensor, str], None] = getattr(torch, "_assert_async", _assert_by_indexing)
-
-
-def _copy_each(destinations: list[Tensor], sources: list[Any]) -> None:
-    for destination, source in zip(destinations, sources, strict=True):
-        destination.copy_(source)
-
-
-copy_each: Callable[[list[Tensor], list[Any]], Any] = getattr(torch, "_foreach_copy_", _copy_each)
+assert_async: Callable[[Tensor, str], None] = torch._assert_async
+copy_each: Callable[[list[Tensor], list[Any]], Any] = torch._foreach_copy_
 
 
 # Several processes.
 
 
 def process_group(name: str) -> Any:
-    module = "torch.distributed.distributed_c10d"
-    return _required(module, "_resolve_process_group", "a sharded vocabulary")(name)
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def shard_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of this rank's shard of a DTensor, and its corner in the whole."""
-    module, name = "torch.distributed.tensor._utils", "compute_local_shape_and_global_offset"
-    return _required(module, name, "DTensors")(tensor.shape, tensor.device_mesh, tensor.placements)
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
 
 
 def flattened_by_fsdp(param: Tensor) -> bool:
-    """Whether the first FSDP has made this a view of its shard, or it is that shard."""
+    """Whether FSDP1 has made this a view of its shard, or it is that shard."""
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
 
 

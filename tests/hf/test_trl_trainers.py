@@ -141,10 +141,15 @@ def test_trainers_log_the_same_numbers(kind, lora, tmp_path, patch_trl, kernel_c
 
 @pytest.mark.parametrize("kind", [sft, distillation])
 def test_under_bfloat16_autocast(kind, tmp_path, patch_trl):
-    expected = train(build(kind, tmp_path, bf16=True, max_steps=1))[0][0]
+    def first_step(bf16):
+        logs, gradients, *_ = train(build(kind, tmp_path, bf16=bf16, max_steps=1))
+        return logs[0]["loss"], torch.cat([grad.flatten() for grad in gradients[0]])
+
+    exact, stock = first_step(False), first_step(True)
     patch_trl()
-    found = train(build(kind, tmp_path, bf16=True, max_steps=1))[0][0]
-    assert found == pytest.approx(expected, rel=0.02)
+    ours = first_step(True)
+    assert ours[0] == pytest.approx(stock[0], rel=0.003)
+    assert (ours[1] - exact[1]).norm() <= 1.25 * (stock[1] - exact[1]).norm()
 
 
 @pytest.mark.parametrize("kind", [sft, grpo])

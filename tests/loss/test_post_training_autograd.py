@@ -21,16 +21,20 @@ class Objective(torch.nn.Module):
         super().__init__()
         self.form, self.fused = form, fused
 
+    def widened(self, logits):
+        """The definition must not compute in autocast's dtype."""
+        return logits if self.fused else logits.to(torch.promote_types(logits.dtype, torch.float32))
+
     def forward(self, x, head, target, ids, teacher, teacher_head):
         linear = self.fused and self.form.startswith("linear")
         if "scores" in self.form:
             function = fusestep.log_probs if self.fused else torch_scores
-            operands = (x, head) if linear else (x @ head.T,)
+            operands = (x, head) if linear else (self.widened(x @ head.T),)
             function = fusestep.linear_log_probs if linear else function
             scores = function(*operands, target, ids=ids, temperature=0.7)
             return sum(score.sin().sum() for score in scores[:4])
         function = fusestep.divergence if self.fused else torch_divergence
-        operands = (x @ head.T, teacher @ teacher_head.T)
+        operands = (self.widened(x @ head.T), teacher @ teacher_head.T)
         if linear:
             function, operands = fusestep.linear_divergence, (x, head, teacher, teacher_head)
         return function(*operands, beta=0.3, temperature=0.7, mask=target >= 0).sin()
@@ -93,18 +97,34 @@ def test_the_ops_keep_their_promises(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_hooks_checkpointing_and_autocast(form, kernel_calls):
+def test_hooks_and_checkpointing(form, kernel_calls):
     def offloaded(*arguments):
         with torch.autograd.graph.save_on_cpu():
             return Objective(form)(*arguments)
 
     assert_matches(offloaded, form)
     assert_matches(partial(checkpoint, Objective(form), use_reentrant=False), form)
-    leaves, others = problem()
-    with torch.autocast("cpu", torch.bfloat16):
-        narrow = Objective(form)(*leaves, *others)
-    assert narrow.dtype is torch.float32
-    assert narrow.item() == pytest.approx(Objective(form)(*leaves, *others).item(), abs=0.3)
+    assert_kernels_ran(kernel_calls)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_autocast_is_as_accurate_as_the_definition_under_it(form, kernel_calls):
+    leaves, others = problem(200)
+
+    def results(objective, dtype):
+        def run(*leaves):
+            wide = [t.to(dtype) if t.is_floating_point() else t for t in others]
+            with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.float32):
+                return objective(*leaves, *wide)
+
+        return with_gradients(run, [leaf.to(dtype) for leaf in leaves])
+
+    exact = results(Objective(form, False), torch.float64)
+    ours, unfused = (results(Objective(form, fused), torch.float32) for fused in (True, False))
+    assert ours[0].dtype is torch.float32
+    assert ours[0].item() == pytest.approx(exact[0].item(), rel=0.005)
+    for found, theirs, expected in zip(ours[1:], unfused[1:], exact[1:], strict=True):
+        assert (found - expected).norm() <= 1.5 * (theirs - expected).norm() < 0.1 * expected.norm()
     assert_kernels_ran(kernel_calls)
 
 

@@ -81,7 +81,7 @@ def _is_fsdps(thing: Any) -> bool:
 
 
 def _is_sharded_linear(head: nn.Module) -> bool:
-    hooks = module_hooks(head) or []
+    hooks = module_hooks(head)
     plain = getattr(type(head), "forward", None) is nn.Linear.forward
     plain = plain and "forward" not in vars(head)
     return plain and len(hooks) > 0 and all(_is_fsdps(hook) for hook in hooks)
@@ -92,8 +92,7 @@ def obstacle(modules: list[Any]) -> str | None:
     head = modules[-1]
     for module in (*modules[1:-1], *(() if _is_sharded_linear(head) else head.modules())):
         subject = "the head" if module is head else f"a {type(module).__name__} at the head"
-        if (hooks := module_hooks(module)) is None:
-            return "this torch does not say whether the head has hooks"
+        hooks = module_hooks(module)
         if any(_is_fsdps(thing) for thing in (type(module).forward, *hooks)):
             return f"FSDP shards {subject} by itself, and frees its weights before the loss"
         if hooks:

@@ -22,7 +22,7 @@ def _obstacle(trainer: Any) -> str | None:
     if trainer.is_deepspeed_enabled or (
         trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
     ):
-        return "DeepSpeed and the first FSDP hide the global norm from an optimizer"
+        return "DeepSpeed and FSDP1 hide the global norm from an optimizer"
     return None
 
 

@@ -164,7 +164,8 @@ def _checked_sample_weight(weight: Tensor, rows: Sequence[int], like: Tensor) ->
     """Axes of size 1 broadcast. Missing axes do not, since (B,) could pass for the tokens' axis."""
     check_tensor("sample_weight", weight)
     sizes = zip(weight.shape, rows, strict=False)
-    if weight.ndim in (0, len(rows)) and all(size in (full, 1) for size, full in sizes):
+    broadcasts = weight.ndim in (0, len(rows)) and all(size in (full, 1) for size, full in sizes)
+    if broadcasts and weight.shape != tuple(rows):
         weight = weight.expand(rows)
     return checked_weight("sample_weight", weight, rows, "row (an axis of size 1 broadcasts)", like)
 
