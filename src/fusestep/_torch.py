@@ -69,6 +69,11 @@ def hooks_packed_for(node: Any) -> list[bool]:
     return [each.unpack_hook is not None for each in saved]
 
 
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks that are in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def saved_factor(node: Any) -> Tensor | None:
     """The second factor of an autograd node's product. None if reading it would run a hook."""
     return None if node._raw_saved_other.unpack_hook else node._saved_other
@@ -78,6 +83,24 @@ def module_hooks(module: torch.nn.Module) -> list[Any]:
     """The hooks that see a module's output or its gradient."""
     hooks = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
     return [hook for kind in hooks for hook in kind.values()]
+
+
+def has_global_module_hooks() -> bool:
+    """Whether some hook sees the output, or its gradient, of every module."""
+    shared = torch.nn.modules.module
+    return bool(
+        shared._global_forward_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
+
+
+# The method of a module that runs its hooks, and between them its forward.
+MODULE_CALL = "_call_impl"
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:

@@ -103,7 +103,7 @@ UNFUSED = {
     "`mul`": lambda m, z, y: flat(z * m.offsets, y),
     "`add`": lambda m, z, y: flat(z.tanh() + m.offsets, y),
     "`tanh`": lambda m, z, y: flat(z.tanh().tanh(), y),
-    "`sub`": lambda m, z, y: flat(1 - z, y),
+    "`rsub`": lambda m, z, y: flat(1 - z, y),
     "`add_`": changed_under_a_view,
     "`setitem`": assigned,
     "`argmax`": read_without_grad,

@@ -26,8 +26,8 @@ def test_stepping_in_backward_and_resuming_change_no_bit(tmp_path, monkeypatch):
     optimizer = plain.optimizer.optimizer
     assert "exp_avg_codes" in optimizer.state[plain.model.lm_head.weight]
     assert optimizer.param_groups[1]["weight_update"] == "stochastic"
-    step_one = fusestep.AdamW._step_one
-    monkeypatch.setattr(fusestep.AdamW, "_step_one", lambda *a: early.append(step_one(*a)))
+    step_one = fusestep.AdamW._step_alone
+    monkeypatch.setattr(fusestep.AdamW, "_step_alone", lambda *a: early.append(step_one(*a)))
     typed = " state_dtype = 8bit, weight_update='stochastic', step_in_backward=True,"
     for resume in (None, tmp_path / "a" / "checkpoint-3"):
         found = run(tmp_path / "b", typed, resume=resume)

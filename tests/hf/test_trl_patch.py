@@ -12,7 +12,7 @@ import fusestep
 from tests.hf.models import batch, tiny
 
 trl = pytest.importorskip("trl")
-trl_losses = pytest.importorskip("fusestep.hf.trl_losses")
+trl_losses = pytest.importorskip("fusestep.hf.trl.losses")
 utils = pytest.importorskip("trl.trainer.utils")
 distillation_trainer = pytest.importorskip("trl.trainer.distillation_trainer")
 
@@ -203,14 +203,3 @@ def test_unpatching_leaves_no_hook():
     model = fusestep.hf.patch(fusestep.hf.patch(tiny(), z_loss=0.1), z_loss=0.2)
     assert len(model.model._forward_pre_hooks) == 1
     assert not fusestep.hf.unpatch(model).model._forward_pre_hooks
-
-
-def test_an_early_sft_trainer_gets_its_logits(monkeypatch):
-    monkeypatch.delattr(utils, "add_fused_lm_head")
-    model = fusestep.hf.patch(tiny(), z_loss=0.1)
-    expected = model(**batch()).loss
-    model.add_model_tags(["trl", "sft"])
-    with pytest.warns(UserWarning, match="SFTTrainer reads the logits"):
-        outputs = model(**batch())
-    torch.testing.assert_close(outputs.loss, expected)
-    assert outputs.logits.shape == (3, 9, 101)

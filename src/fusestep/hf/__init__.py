@@ -6,8 +6,8 @@ from .._extras import require_extra
 
 require_extra("hf", "fusestep.hf", "transformers")
 
-from .patching import count_tokens, patch, status, unpatch  # noqa: E402
-from .trl_patching import patch_trl, unpatch_trl  # noqa: E402
+from .patching import count_tokens, loss_only, patch, status, unpatch  # noqa: E402
+from .trl import patch_trl, unpatch_trl  # noqa: E402
 
 if TYPE_CHECKING:
     from .trainer import Seq2SeqTrainer, Trainer, use_adamw
@@ -16,6 +16,7 @@ __all__ = [
     "Seq2SeqTrainer",
     "Trainer",
     "count_tokens",
+    "loss_only",
     "patch",
     "patch_trl",
     "status",

@@ -47,7 +47,7 @@ def unwrap_forward(model: Any, wrapper: Wrapper) -> None:
     current: Any = vars(model).get("forward")
     if isinstance(current, BoundForward):
         previous = vars(model)[_REPLACED][current.depth]
-    elif getattr(current, "func", None) is wrapper:  # the partial that release 9b6b733 pickled
+    elif getattr(current, "func", None) is wrapper:  # the partial that 0.1 pickled
         previous = current.args[1]
     else:
         return

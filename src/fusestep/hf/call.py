@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from ..loss import cross_entropy, linear_cross_entropy
-from .deferred import Logits, Recorder, replaced
-from .heads import Site, StandIn, overridden
+from ..loss.linear.chosen_rows import sent
+from .deferred import Logits, Recorder, missing_logits, replaced
+from .heads import HeadCalls, Site
 from .host_labels import send_to_host
+from .per_thread import overridden, own_attribute
 from .product import Product, capped, scaled, summed
 
 GEMM_OPTIONS = ("max_scratch_bytes", "gemm_dtype")
@@ -33,91 +35,113 @@ class TokenCounts:
         return int(self.correct) / int(self.total) if self.total else float("nan")
 
 
-class Smoothed(NamedTuple):
-    """The loss that Trainer computes from the logits when it smooths labels."""
+class Smoothing(NamedTuple):
+    """The loss that a trainer wants in place of the model's, with `label_smoothing_factor`."""
 
-    labels: Tensor
-    shift: bool
     epsilon: float
     normalizer: Any
 
 
-class Wishes(NamedTuple):
-    """Of whoever is calling the model."""
+class CallOptions(NamedTuple):
+    """What the caller wants from one forward, beside its loss."""
 
     loss_only: bool = False  # so evaluation may go without logits too
-    smoothed: Smoothed | None = None
+    smoothing: Smoothing | None = None
     counts: tuple[TokenCounts, ...] = ()
-    plain_losses: list[Tensor] | None = None  # gets the mean loss without the options
+    plain_losses: list[Tensor] | None = None  # gets the mean loss without the patch's options
+    count_fits_options: bool = False  # `num_items_in_batch` allows for the patch's options
+    explains_missing_logits: bool = False  # they raise when they are used, in place of being None
+
+
+Wishes = CallOptions  # Models that 0.2 pickled hold one by this name.
 
 
 def has_causal_loss(model: Any) -> bool:
     by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
-    return vars(model).get("_loss_function", by_type) is ForCausalLMLoss
+    return own_attribute(model, "_loss_function", by_type) is ForCausalLMLoss
+
+
+def loss_of(outputs: Any) -> Any:
+    return outputs.get("loss") if isinstance(outputs, dict) else outputs[0]
+
+
+def changes_the_divisor(options: dict[str, Any]) -> bool:
+    """Whether, with these options, a mean does not divide by the labels that are not -100."""
+    return options.get("weight") is not None or options.get("ignore_index") not in (None, -100)
 
 
 class Call(Recorder):
     def __init__(
-        self, options: dict[str, Any], wishes: Wishes, defers: bool, uses_loss_function: bool
+        self, options: dict[str, Any], wanted: CallOptions, defers: bool, uses_loss_function: bool
     ) -> None:
-        self.needs_our_loss = bool(options or wishes.counts) or wishes.plain_losses is not None
+        self.needs_our_loss = (
+            bool(options or wanted.counts or wanted.smoothing) or wanted.plain_losses is not None
+        )
         # A `loss_function` finds us by itself.
         super().__init__(follows_values=self.needs_our_loss and not uses_loss_function)
-        self.options, self.wishes, self.defers = options, wishes, defers
+        self.options, self.wanted, self.defers = options, wanted, defers
         self.on_host: Callable[[Tensor], Tensor] = lambda target: target
-        self.took_loss = self.used_loss_function = False
+        self.losses: list[Tensor] = []
+        self.has_count = False  # whether the model was given `num_items_in_batch`
+        self.used_loss_function = False
         self.reason: str | None = None  # why there were real logits, although it defers
 
     def run(self, model: Any, site: Site, labels: Tensor, forward: Callable[[], Any]) -> Any:
-        *_, parent, head = site.modules(model)
-        stand_in = StandIn(head, site.classes, self, self.defers)
+        head = site.modules(model)[-1]
+        head_calls = HeadCalls(head, site.classes, self, self.defers)
         if self.defers:
             self.on_host = send_to_host(labels)
         try:
             with ExitStack() as overrides:
                 if has_causal_loss(model):
-                    overrides.enter_context(overridden(model, "_loss_function", self.causal_loss))
+                    loss = overridden(model, "_loss_function", self._causal_loss, ForCausalLMLoss)
+                    overrides.enter_context(loss)
                 if (self.defers or self.follows_values) and not isinstance(head, nn.ModuleList):
-                    overrides.enter_context(overridden(parent, site.path[-1], stand_in))
-                outputs = forward()
-            if self.wishes.smoothed is not None:
-                outputs = self._with_smoothed_loss(outputs, self.wishes.smoothed)
-            self.reason = self._shortfall(stand_in)
-            fused = self.defers and self.reason is None
-            return replaced(outputs, lambda logits: None if fused else logits.values())
+                    overrides.enter_context(head_calls.catching())
+                # The outputs let go of their tensors here, so any that lives on is held elsewhere.
+                outputs = replaced(forward(), lambda logits: logits)
+            self.reason = self._shortfall(head_calls)
+            if not self.defers or self.reason is not None:
+                self.compute_pending("its outputs")
+                outputs = replaced(outputs, Logits.values)
+            else:
+                missing = missing_logits(self) if self.wanted.explains_missing_logits else None
+                outputs = replaced(outputs, lambda _: missing)
+            return outputs if self.wanted.smoothing is None else self._with_smoothed_loss(outputs)
         finally:
-            self.pending = []  # a cycle would keep the hidden states until the next collection
+            self.finish()
 
-    def _shortfall(self, stand_in: StandIn) -> str | None:
-        if stand_in.failure is not None:
-            return stand_in.failure
-        if not stand_in.called:
+    def _shortfall(self, head_calls: HeadCalls) -> str | None:
+        if head_calls.failure is not None:
+            return head_calls.failure
+        if not head_calls.called:
             return "the model does not call its head"
         if self.needed_by is not None:
             return (
                 f"the model needs the logits for `{self.needed_by}`, between its head and its "
                 "loss or after that"
             )
-        return None if self.took_loss else "the model takes no cross-entropy of its head's logits"
+        if self.still_held():
+            return "the model keeps its logits after the call"
+        return None if self.losses else "the model takes no cross-entropy of its head's logits"
 
-    def _with_smoothed_loss(self, outputs: Any, smoothed: Smoothed) -> Any:
-        """This must be done before the forward ends, when FSDP and DDP look at its outputs."""
-        logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
-        loss = self.cross_entropy(
-            logits,
-            self._shifted(smoothed.labels, -100) if smoothed.shift else smoothed.labels,
-            ignore_index=-100,
-            label_smoothing=smoothed.epsilon,
-            normalizer=smoothed.normalizer,
-        )
-        return (
-            type(outputs)(**outputs, loss=loss) if isinstance(outputs, dict) else (loss, *outputs)
-        )
+    def _with_smoothed_loss(self, outputs: Any) -> Any:
+        """Without any other term, as in transformers. FSDP and DDP must find it in the outputs."""
+        if len(self.losses) != 1:
+            raise RuntimeError(
+                f"fusestep found {len(self.losses)} cross-entropies in the model's own loss, so it "
+                "cannot tell which labels label_smoothing_factor is for"
+            )
+        if isinstance(outputs, dict):
+            return type(outputs)(**{**outputs, "loss": self.losses[0]})
+        return self.losses[0], *outputs[1:]
 
-    def _shifted(self, labels: Tensor, ignore_index: int) -> Tensor:
-        return F.pad(self.on_host(labels)[..., 1:], (0, 1), value=ignore_index)
+    def _causal_loss(self, original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        if self.is_checkpointed():
+            return original(*args, **kwargs)
+        return self._own_causal_loss(*args, **kwargs)
 
-    def causal_loss(
+    def _own_causal_loss(
         self,
         logits: Any,
         labels: Tensor,
@@ -132,75 +156,97 @@ class Call(Recorder):
         if ignore_index is not None and "ignore_index" in self.options:
             self.options = {**self.options, "ignore_index": ignore_index}
         ignore_index = -100 if ignore_index is None else ignore_index
-        target = self._shifted(labels, ignore_index) if shift_labels is None else shift_labels
+        if shift_labels is None:
+            shift_labels = F.pad(self.on_host(labels)[..., 1:], (0, 1), value=ignore_index)
+        logits = replaced(logits, lambda logits: logits)
         return self.cross_entropy(
-            logits, target, ignore_index=ignore_index, normalizer=num_items_in_batch
+            logits, shift_labels, ignore_index=ignore_index, normalizer=num_items_in_batch
         )
 
     def cross_entropy(self, logits: Any, target: Tensor, **own: Any) -> Tensor:
         """Classes are last. `own` are the model's options, which the patch's replace."""
-        self.took_loss = True
+        shape = target.shape if own.get("reduction") == "none" else ()
+        if (smoothing := self.wanted.smoothing) is not None:
+            own = {"ignore_index": own["ignore_index"], "label_smoothing": smoothing.epsilon}
+            own["normalizer"] = smoothing.normalizer
+        self._require_fitting_count(own)
         options, rows = {**own, **self.options}, self.on_host(target).reshape(-1)
+        if options["ignore_index"] is None:
+            options["ignore_index"] = own["ignore_index"]
         if options["ignore_index"] != own["ignore_index"]:
             rows = rows.masked_fill(rows == own["ignore_index"], options["ignore_index"])
+
         product = logits.product if isinstance(logits, Logits) else None
-        if product is not None and product.axis == -1 and _with_options(product, options):
+        is_product = product is not None and product.axis == -1 and self.is_as_at_the_start()
+        if is_product and product is not None and _with_options(product, options):
             loss = self._from_product(product, rows, options).to(product.like.device)
+            self.fused_a_loss = True
         else:
             self.compute_pending("softcap" if "softcap" in options else "cross_entropy")
             loss = self._from_values(replaced(logits, Logits.values), rows, options)
-        return loss.view(target.shape) if options.get("reduction") == "none" else loss
+        self.losses.append(loss)
+        if smoothing is not None:  # the model may change its copy, and what it makes is dropped
+            return loss.expand(shape).clone()
+        return loss.view(shape) if shape or loss.ndim else loss
+
+    def _require_fitting_count(self, own: dict[str, Any]) -> None:
+        is_summed = own.get("reduction", "mean") != "mean"
+        uses_count = own.get("normalizer") is not None or (self.has_count and is_summed)
+        if uses_count and changes_the_divisor(self.options) and not self.wanted.count_fits_options:
+            raise ValueError(
+                "num_items_in_batch counts the labels that are not -100, but fusestep.hf.patch was "
+                "given a weight or an ignore_index, which change the mean's divisor: train with "
+                "fusestep.hf.Trainer, which allows for them"
+            )
 
     def _from_values(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
         options = {name: value for name, value in options.items() if name not in GEMM_OPTIONS}
-        logits, target = logits.reshape(-1, logits.shape[-1]), target.to(logits.device)
-        return self._measured(partial(cross_entropy, logits), target, options)
+        logits, target = logits.reshape(-1, logits.shape[-1]), sent(target, logits.device)
+        return self._measured(partial(cross_entropy, logits), target, options, logits.device)
 
     def _from_product(self, z: Product, target: Tensor, options: dict[str, Any]) -> Tensor:
+        z.require_unchanged()
         hidden = z.hidden.reshape(-1, z.hidden.shape[-1])
         target = target if target.is_cpu else target.to(hidden.device)
         eager = not torch.compiler.is_compiling()
-        if self.wishes.counts and eager and target.is_cpu and options.get("reduction") != "none":
+        if self.wanted.counts and eager and target.is_cpu and options.get("reduction") != "none":
             # An argmax is found for every row, so the loss itself would not skip these.
             (live,) = (target != options["ignore_index"]).nonzero(as_tuple=True)
-            hidden, target = hidden[live], target[live]
-        losses = []
+            hidden, target = hidden[sent(live, hidden.device)], target[live]
 
-        def head_forward(hidden: Tensor) -> Tensor:
-            weight, bias = z.weight, z.bias
-            if z.sharded is not None:
-                weight, bias = z.sharded.weight, summed(z.sharded.bias, bias)
+        def head_loss(hidden: Tensor, weight: Tensor, own_bias: Tensor | None) -> Tensor:
+            bias = summed(own_bias, z.bias)
 
             def loss(target: Tensor, **options: Any) -> Any:
                 options.update(_with_options(z, options).transform())
                 options["gemm_dtype"] = options.get("gemm_dtype") or z.gemm_dtype
                 return linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
 
-            losses.append(self._measured(loss, target, options, hidden.device))
-            return losses[0]
+            return self._measured(loss, target, options, hidden.device)
 
         if z.sharded is None:
-            return head_forward(hidden)
-        # FSDP hooks its backward on the very tensor that this gives, and may then cast a copy.
-        with overridden(z.sharded, "forward", head_forward):
-            z.sharded(hidden)
-        return losses[0].clone()
+            return head_loss(hidden, z.weight, None)
+        return z.sharded.run(head_loss, hidden)
 
     def _measured(
-        self, loss: Callable[..., Any], target: Tensor, options: dict[str, Any], device: Any = None
+        self,
+        loss: Callable[..., Any],
+        target: Tensor,
+        options: dict[str, Any],
+        device: torch.device,
     ) -> Tensor:
-        """The loss, and what else is wished for."""
+        """The loss. It also sees to the counts and the plain loss, if they are wanted."""
         if options.get("weight") is not None:
-            options = {**options, "weight": options["weight"].to(device or target.device)}
-        if self.wishes.plain_losses is not None:
+            options = {**options, "weight": sent(options["weight"], device)}
+        if self.wanted.plain_losses is not None:
             kept = {k: v for k, v in options.items() if k in ("ignore_index", *GEMM_OPTIONS)}
-            self.wishes.plain_losses.append(loss(target, **kept).detach())
-        if not self.wishes.counts:
+            self.wanted.plain_losses.append(loss(target, **kept).detach())
+        if not self.wanted.counts:
             return loss(target, **options)
         result, stats = loss(target, return_stats=True, **options)
-        target = target.to(result.device)
+        target = sent(target, result.device)
         live = target != options["ignore_index"]
-        for counts in self.wishes.counts:
+        for counts in self.wanted.counts:
             counts.correct = counts.correct + (live & (stats.argmax == target)).sum()
             counts.total = counts.total + live.sum()
         return result

@@ -1,7 +1,7 @@
 """Finds a model's vocabulary head, and calls it so that it gives a formula instead of logits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,17 @@ from transformers import PreTrainedModel
 
 from .._dtensor import any_dtensor
 from .._kernels.tensors.memory import PLAIN_TYPES
-from .._torch import module_hooks
+from .._torch import (
+    MODULE_CALL,
+    compile_only_inlined,
+    has_global_module_hooks,
+    module_hooks,
+    version,
+)
 from ..loss.linear.gemms import default_gemm_dtype
-from .deferred import Logits, Recorder
+from .deferred import Logits, Recorder, replaced
+from .logits_tensor import LogitsTensor
+from .per_thread import overridden, own_attribute
 from .product import Product
 
 
@@ -61,21 +69,6 @@ def decoder_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
-@contextmanager
-def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An instance's attribute hides a submodule too, but not from what walks the module tree."""
-    attributes = owner.__dict__
-    previous = attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            del attributes[name]
-        else:
-            attributes[name] = previous
-
-
 def _is_fsdps(thing: Any) -> bool:
     return getattr(thing, "__module__", "").startswith("torch.distributed.fsdp")
 
@@ -83,13 +76,15 @@ def _is_fsdps(thing: Any) -> bool:
 def _is_sharded_linear(head: nn.Module) -> bool:
     hooks = module_hooks(head)
     plain = getattr(type(head), "forward", None) is nn.Linear.forward
-    plain = plain and "forward" not in vars(head)
+    plain = plain and own_attribute(head, "forward") is None
     return plain and len(hooks) > 0 and all(_is_fsdps(hook) for hook in hooks)
 
 
 def obstacle(modules: list[Any]) -> str | None:
     """Why the head, which is the last of these, must give real logits."""
     head = modules[-1]
+    if has_global_module_hooks():
+        return "a global module hook expects real logits"
     for module in (*modules[1:-1], *(() if _is_sharded_linear(head) else head.modules())):
         subject = "the head" if module is head else f"a {type(module).__name__} at the head"
         hooks = module_hooks(module)
@@ -109,7 +104,9 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, sharded: Any =
     casts = casts and hidden.dtype is not torch.float64
     like = hidden.new_empty(0, dtype=torch.get_autocast_dtype(device) if casts else hidden.dtype)
     dtype = default_gemm_dtype(hidden.dtype, weight.dtype, device) if sharded is None else None
-    return Product(hidden, weight, bias, like, dtype, sharded=sharded)
+    is_watched = sharded is None and not torch.compiler.is_compiling()
+    sources = ((weight, version(weight)),) if is_watched else ()
+    return Product(hidden, weight, bias, like, dtype, sharded=sharded, sources=sources)
 
 
 def _as_now(device: str, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -136,51 +133,72 @@ class _DeferProducts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        product = None
-        if not self.recorder.computing and torch.is_grad_enabled() == self.recorder.with_grad:
+        operands = None
+        if not self.recorder.computing and self.recorder.is_as_at_the_start():
             if function is F.linear:
-                product = self._linear(*args, **kwargs)
+                operands = self._operands(*args, **kwargs)
             elif function in (torch.matmul, Tensor.matmul) and not kwargs and args[1].ndim == 2:
-                product = self._linear(args[0], args[1].T)
-        if product is None:
+                operands = self._operands(args[0], args[1].T)
+        if operands is None:
             return function(*args, **kwargs)
-        compute = _as_now(product.hidden.device.type, lambda: function(*args, **kwargs))
-        return self.recorder.defer(product, compute)
+        compute = _as_now(operands[0].device.type, lambda: F.linear(*operands))
+        return self.recorder.for_the_model(self.recorder.defer(_product(*operands), compute))
 
-    def _linear(self, input: Any, weight: Any, bias: Any = None) -> Product | None:
+    def _operands(self, input: Any, weight: Any, bias: Any = None) -> Any:
+        """With copies of the small ones, which the model is free to change afterwards."""
         if not all(type(t) in PLAIN_TYPES for t in (input, weight, bias) if t is not None):
             return None
-        fits = weight.shape == (self.classes, input.shape[-1]) and weight.is_floating_point()
-        return _product(input, weight, bias) if fits else None
+        if weight.shape != (self.classes, input.shape[-1]) or not weight.is_floating_point():
+            return None
+        return input.clone(), weight, None if bias is None else bias.clone()
 
 
-class StandIn:
-    """Takes the head's place for one forward."""
+compile_only_inlined(_DeferProducts.__torch_function__)
+
+
+class HeadCalls:
+    """Catches one forward's calls of the head. The head stays the same object, of the same type."""
 
     def __init__(self, head: Any, classes: int, recorder: Recorder, defers: bool) -> None:
         self.head, self.recorder, self.defers = head, recorder, defers
         self.classes = getattr(head, "out_features", None) or classes
+        self.is_sharded = defers and _is_sharded_linear(head)
         self.called = False
         self.failure: str | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.head, name)
+    def catching(self) -> AbstractContextManager[None]:
+        # FSDP's hooks must wait too, or they would gather the head twice.
+        return overridden(self.head, MODULE_CALL if self.is_sharded else "forward", self._call)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.called, recorder = True, self.recorder
-        if self.defers and torch.is_grad_enabled() != recorder.with_grad:
-            self.failure = "the head is called without gradients, as under reentrant checkpointing"
+        if self.defers and not recorder.is_as_at_the_start():
+            self.failure = "the head is checkpointed, or is called without gradients"
         if not self.defers or self.failure:
-            return recorder.follow(self.head(*args, **kwargs))
-        if _is_sharded_linear(self.head):  # calling it now would gather it twice
-            (hidden,) = args
-            compute = _as_now(hidden.device.type, lambda: self.head(hidden))
-            return recorder.defer(_product(hidden, self.head.weight, None, self.head), compute)
-        before = recorder.needed_by
-        with overridden(recorder, "follows_values", False), _DeferProducts(recorder, self.classes):
-            result = self.head(*args, **kwargs)
+            result = recorder.follow(original(*args, **kwargs))
+        elif self.is_sharded:
+            result = self._deferred_whole(original, *args, **kwargs)
+        else:
+            result = self._deferred_inside(lambda: original(*args, **kwargs))
+        return recorder.for_the_model(result)
+
+    def _deferred_whole(self, call_head: Any, input: Any) -> Logits:
+        hidden = replaced(input, Logits.values).clone()
+        sharded = ShardedHead(self.head, call_head)
+        compute = _as_now(hidden.device.type, lambda: call_head(hidden))
+        return self.recorder.defer(_product(hidden, self.head.weight, None, sharded), compute)
+
+    def _deferred_inside(self, run_head: Callable[[], Any]) -> Any:
+        recorder = self.recorder
+        needed_by, follows_values = recorder.needed_by, recorder.follows_values
+        recorder.follows_values = False
+        with _DeferProducts(recorder, self.classes):
+            result = run_head()
+        recorder.follows_values = follows_values
+        if isinstance(result, LogitsTensor):
+            result = result.logits
         if isinstance(result, Logits) and result.product is not None:
-            recorder.needed_by = before  # an inner layer may happen to be as wide
+            recorder.needed_by = needed_by  # an inner layer may happen to be as wide
             return result
         self.failure = f"the head ({type(self.head).__name__}) " + (
             f"applies `{recorder.needed_by}` to its product"
@@ -188,3 +206,25 @@ class StandIn:
             else "is not a product with a plain floating-point weight"
         )
         return recorder.follow(result)
+
+
+class ShardedHead(NamedTuple):
+    """A Linear that FSDP gathers only while it is called."""
+
+    module: Any
+    call: Callable[[Tensor], Tensor]
+
+    def run(
+        self, function: Callable[[Tensor, Tensor, Tensor | None], Tensor], hidden: Tensor
+    ) -> Tensor:
+        """`function(hidden, weight, bias)`, in place of its forward."""
+        results = []
+
+        def forward(_: Any, hidden: Tensor) -> Tensor:
+            results.append(function(hidden, self.module.weight, self.module.bias))
+            return results[0]
+
+        # FSDP hooks its backward on the very tensor that this gives, and may then cast a copy.
+        with overridden(self.module, "forward", forward):
+            self.call(hidden)
+        return results[0].clone()

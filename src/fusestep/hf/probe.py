@@ -4,6 +4,7 @@ The copy has stand-ins for its backbones and no values in its weights, so this i
 on a model that is sharded or on the meta device. Only a real call is proof: see `deferred`.
 """
 
+import contextlib
 import inspect
 import itertools
 import textwrap
@@ -11,16 +12,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.modeling_outputs import BaseModelOutput
 
-from .call import Call, Wishes
+from .._torch import MODULE_CALL
+from .call import Call, CallOptions
 from .heads import Site, decoder_config, is_backbone, sites
 
 _TOKENS = 4
 
 
 class Transform(NamedTuple):
-    """Only for models that release 9b6b733 pickled."""
+    """Only for models that 0.1 pickled."""
 
     logit_scale: float = 1.0
     softcap: float | None = None
@@ -32,6 +35,8 @@ class Findings(NamedTuple):
     takes_our_loss: bool = True  # and so the options
     uses_loss_function: bool = False
     doubt: str | None = None  # why the rehearsal failed, which leaves all of the above open
+    # Under torch.compile the model gets logits that are no tensor. Whether it then acts the same.
+    ignores_their_type: bool = False
 
 
 class _Outputs(BaseModelOutput):
@@ -75,7 +80,8 @@ def _hollow(module: Any, path: tuple[str, ...] | None, hidden: Tensor) -> Any:
         return _Backbone(module, hidden)
     copy = object.__new__(type(module))
     vars(copy).update(vars(module))
-    vars(copy).pop("forward", None)
+    for overridden in ("forward", MODULE_CALL):
+        vars(copy).pop(overridden, None)
     nn.Module.__init__(copy)  # which forgets the hooks, submodules, parameters and buffers
     copy.training = True
     members = set(dir(module)) - set(dir(type(module))) - vars(module).keys()
@@ -90,13 +96,52 @@ def _hollow(module: Any, path: tuple[str, ...] | None, hidden: Tensor) -> Any:
     return copy
 
 
+class _Notes(TorchFunctionMode):
+    """Of each operation on a loss: its name, and the arguments that are no tensors."""
+
+    def __init__(self, steps: list[Any]) -> None:
+        super().__init__()
+        self.steps = steps
+        self.losses: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if any(argument is loss for argument in args for loss in self.losses):
+            numbers = [argument for argument in args if isinstance(argument, int | float)]
+            self.steps.append((function.__name__, numbers))
+            if isinstance(result, Tensor):
+                self.losses.append(result)
+        return result
+
+
 class _Rehearsal(Call):
-    def _measured(self, loss: Any, target: Tensor, options: Any, device: Any = None) -> Tensor:
+    """It notes each step from the head to the final loss."""
+
+    def __init__(self, options: dict[str, Any], defers: bool, as_tensors: bool) -> None:
+        super().__init__(options, CallOptions(), defers, uses_loss_function=False)
+        self.follows_values, self.as_tensors = defers, as_tensors
+        self.steps: list[Any] = []
+        self.notes = _Notes(self.steps)
+
+    def defer(self, product: Any, compute: Any) -> Any:
+        self.steps.append(product and (product.shape, product.transform(), product.bias is None))
+        return super().defer(product, compute)
+
+    def cross_entropy(self, logits: Any, target: Tensor, **own: Any) -> Tensor:
+        self.steps.append({name: value for name, value in own.items() if name != "weight"})
+        self.notes.losses.append(super().cross_entropy(logits, target, **own))
+        return self.notes.losses[-1]
+
+    def _measured(self, loss: Any, target: Tensor, options: Any, device: Any) -> Tensor:
         shape = target.shape if options.get("reduction") == "none" else ()
         return torch.empty(shape, device="meta")
 
 
-def _rehearse(model: Any, site: Site, options: Any, width: int, defers: bool) -> Call:
+def _rehearse(
+    model: Any, site: Site, options: Any, width: int, defers: bool, as_tensors: bool = True
+) -> _Rehearsal:
     hidden, labels = torch.empty(1, _TOKENS, width, device="meta"), torch.arange(_TOKENS)[None]
     copy, forward = _hollow(model, site.path, hidden), type(model).forward
     # A router's loss is added to ours, and needs no logits.
@@ -106,9 +151,10 @@ def _rehearse(model: Any, site: Site, options: Any, width: int, defers: bool) ->
         for name, p in list(inspect.signature(forward).parameters.items())[1:]
         if name in known or (p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD)
     }
-    call = _Rehearsal(options, Wishes(), defers, uses_loss_function=False)
-    call.follows_values = defers
-    call.run(copy, site, labels, lambda: forward(copy, **inputs))
+    with torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng([]):
+        call = _Rehearsal(options, defers, as_tensors)
+        with call.notes:
+            call.run(copy, site, labels, lambda: forward(copy, **inputs))
     return call
 
 
@@ -125,13 +171,16 @@ def _probe_site(model: Any, site: Site, options: dict[str, Any]) -> Findings:
     errors: list[str] = []
     for width, defers in itertools.product(_widths(model, site), (True, False)):
         try:
-            with torch.enable_grad(), torch.device("cpu"), torch.random.fork_rng([]):
-                call = _rehearse(model, site, options, width, defers)
+            call = _rehearse(model, site, options, width, defers)
         except Exception as error:
             errors.append(textwrap.shorten(f"{type(error).__name__}: {error}", 200))
         else:
             obstacle = call.reason if defers else f"the model fails without logits ({errors[-1]})"
-            return Findings(site, obstacle, call.took_loss, call.used_loss_function)
+            findings = Findings(site, obstacle, bool(call.losses), call.used_loss_function)
+            with contextlib.suppress(Exception):
+                steps = _rehearse(model, site, options, width, defers, as_tensors=False).steps
+                findings = findings._replace(ignores_their_type=steps == call.steps)
+            return findings
     if isinstance(site.modules(model)[-1], nn.ModuleList):
         return Findings(site, "it has a list of heads", takes_our_loss=False)
     return Findings(site, doubt=errors[0])

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import version
+
 
 @dataclass(frozen=True)
 class Product:
@@ -21,14 +23,25 @@ class Product:
     scale: float = 1.0
     cap: float | None = None
     axis: int = -1  # of the classes, counted from the end
-    # A Linear that FSDP gathers only while it is called. Its own bias is then not in `bias`.
+    # A `ShardedHead`, if the weight is FSDP's. Its own bias is then not in `bias`.
     sharded: Any = None
+    # The weights that it was made from, which are too large to copy, and their versions then.
+    sources: tuple[tuple[Tensor, int | None], ...] = ()
 
     @property
     def shape(self) -> torch.Size:
         sizes = list(self.hidden.shape)
         sizes[self.axis] = self.weight.shape[0]
         return torch.Size(sizes)
+
+    def require_unchanged(self) -> None:
+        if not torch.compiler.is_compiling():
+            for weight, seen in self.sources:
+                if version(weight) != seen:
+                    raise RuntimeError(
+                        "the head's weight was changed in place after the head ran, and fusestep "
+                        "had deferred the logits: use fusestep.hf.unpatch"
+                    )
 
     def transform(self) -> dict[str, Any]:
         """As the losses spell it."""
@@ -66,7 +79,10 @@ def _plus(z: Product, other: Any) -> Product | None:
         return None
     if other.numel() != classes or other.shape[-1] != classes:
         return None
-    bias = _times(other.reshape(classes).to(z.hidden.device), 1 / z.scale)
+    if other.is_complex():
+        return None
+    dtype = torch.promote_types(other.dtype, torch.float32)  # a mask may hold integers
+    bias = _times(other.reshape(classes).to(z.hidden.device, dtype), 1 / z.scale)
     return replace(z, bias=summed(z.bias, bias), like=_promoted(z, other))
 
 
@@ -83,6 +99,7 @@ def _joined(a: Product, b: Product) -> Product | None:
         weight=torch.cat([a.weight, b.weight.to(a.weight)], -1),
         bias=summed(a.bias, _times(b.bias, ratio)),
         like=_promoted(a, b.like),
+        sources=a.sources + b.sources,
     )
 
 

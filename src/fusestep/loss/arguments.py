@@ -85,6 +85,13 @@ def loss_spec(
     return LossSpec(dim, reduction, ignored, 1.0 - smoothing, smoothing, scale, cap, penalty)
 
 
+def computed(logits: Any, needed_by: str) -> Any:
+    """The logits themselves, unless they are those that a patched model's head has deferred."""
+    if type(logits) is Tensor or not hasattr(type(logits), "real_tensor"):
+        return logits
+    return logits.real_tensor(needed_by)
+
+
 def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
         if type(value).__module__.partition(".")[0] == "paddle":

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._dtensor import any_dtensor
-from .arguments import check_floating, checked_tensors, class_axis, loss_spec
+from .arguments import check_floating, checked_tensors, class_axis, computed, loss_spec
 from .entry_points import CROSS_ENTROPY
 from .rows.cross_entropy import CrossEntropy
 from .sharded.dtensors import sharded
@@ -117,6 +117,7 @@ def cross_entropy(
         >>> cross_entropy(logits, torch.tensor([2, -100]))
         tensor(0.4076)
     """
+    input = computed(input, "fusestep.cross_entropy")
     check_floating("input", input)
     axis = class_axis(dim, input.ndim)
     spec = loss_spec(axis, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)

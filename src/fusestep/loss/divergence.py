@@ -16,6 +16,7 @@ from .arguments import (
     checked_share,
     checked_temperature,
     class_axis,
+    computed,
 )
 from .entry_points import DIVERGENCE
 from .head import Head, blank_logits, check_gemm_options, checked_head
@@ -159,6 +160,9 @@ def divergence(
         >>> divergence(student, teacher), divergence(student, teacher, beta=0.5)
         (tensor(0.6931), tensor(0.2158))
     """
+    input, teacher_input = (
+        computed(each, "fusestep.divergence") for each in (input, teacher_input)
+    )
     check_floating("input", input)
     _refuse_dtensors(input, teacher_input, mask, normalizer)
     _check_pair(input, teacher_input)

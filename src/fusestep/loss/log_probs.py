@@ -15,6 +15,7 @@ from .arguments import (
     checked_ignore_index,
     checked_temperature,
     class_axis,
+    computed,
 )
 from .entry_points import SCORES
 from .head import Head, blank_logits, check_gemm_options, checked_head
@@ -121,6 +122,7 @@ def log_probs(
         >>> scores.selected[0]
         tensor([-2.4076,  0.0000])
     """
+    input = computed(input, "fusestep.log_probs")
     check_floating("input", input)
     loss = _row_loss(input, LogitTransform(), ignore_index, temperature, ids is not None, moments)
     target = _checked_classes("target", target, input, False)

@@ -24,14 +24,16 @@ def choose_rows(live: Tensor | None, rows: int, device: torch.device, may_skip: 
         return ChosenRows(rows)
     if may_skip and live.is_cpu:  # elsewhere, finding them would stall the device
         numbers = live.reshape(-1).nonzero().squeeze(1)
-        return ChosenRows(len(numbers), numbers=_sent(numbers, device))
-    return ChosenRows(rows, live=_sent(live.reshape(-1), device))
+        return ChosenRows(len(numbers), numbers=sent(numbers, device))
+    return ChosenRows(rows, live=sent(live.reshape(-1), device))
 
 
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    if tensor.is_cpu and device.type == "cuda":
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on the device, for which the host does not wait."""
+    if tensor.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
         tensor = tensor.pin_memory()  # or a large copy would wait for the device
-    return tensor.to(device, non_blocking=True)
+    # A copy to the host must be awaited, since the host reads it next.
+    return tensor.to(device, non_blocking=device.type != "cpu")
 
 
 def with_flat_rows(
@@ -42,7 +44,7 @@ def with_flat_rows(
     for index, tensor in enumerate(tensors):
         if tensor is not None and (has_rows is None or has_rows[index]):
             tensor = tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
-        results.append(None if tensor is None else _sent(tensor, device))
+        results.append(None if tensor is None else sent(tensor, device))
     return results
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..loss import Head, divergence, linear_divergence, linear_log_probs
-from ..loss.linear.gemms import default_gemm_dtype
+from ...loss import Head, divergence, linear_divergence, linear_log_probs
+from ...loss.linear.gemms import default_gemm_dtype
 
 OPTIONAL_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from .._extras import require_extra
-from .._kernels import use_backend
-from .trl_losses import OPTIONAL_OUTPUTS, chunked_divergence, chunked_log_probs, generalized_jsd
+from ..._extras import require_extra
+from ..._kernels import use_backend
+from .losses import OPTIONAL_OUTPUTS, chunked_divergence, chunked_log_probs, generalized_jsd
 
 OLDEST, NEWEST = (1, 17), (1, 20)
 _FUNCTIONS: dict[Any, tuple[str, str]] = {

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..optim.weights import WEIGHT_UPDATES
+from ...optim.weights import WEIGHT_UPDATES
 
 _FLAG = {"true": True, "false": False, "1": True, "0": False}
 _CHOICES: dict[str, dict[str, Any]] = {

@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,16 +12,26 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LabelSmoother
 
-from .call import Smoothed, TokenCounts
-from .heads import overridden
-from .patching import counting, language_model, patch, patch_of, unwrapped, wishing
-from .probe import probe
-from .trainer_optimizer import WithAdamW, checked_options, use_adamw
-
-__all__ = ["Seq2SeqTrainer", "Trainer", "use_adamw"]
+from ..call import Smoothing, TokenCounts, changes_the_divisor
+from ..forward import with_call_options
+from ..patch_state import language_model, patch_of
+from ..patching import counting, patch
+from ..probe import probe
+from .divisor import divisor_with_options
+from .optimizer import WithAdamW, checked_options
 
 # Earlier releases average a smoothed loss over each micro-batch alone.
 _SMOOTHS_BY_BATCH = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
+
+
+def _require_known_shift(lm: Any) -> None:
+    """transformers' own smoothing shifts the labels only for the classes that it knows by name."""
+    is_known = type(lm).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    if not is_known and lm.can_generate() and not lm.config.is_encoder_decoder:
+        raise ValueError(
+            f"transformers would not shift the labels of {type(lm).__name__} for "
+            "label_smoothing_factor, and fusestep has not patched it: call fusestep.hf.patch(model)"
+        )
 
 
 class Trainer(WithAdamW):
@@ -45,13 +57,15 @@ class Trainer(WithAdamW):
         >>> folder.cleanup()
     """
 
+    label_smoother: Any
+
     def __init__(self, *args: Any, token_accuracy: bool = False, **kwargs: Any) -> None:
         self._counts = TokenCounts() if token_accuracy else None
         self._plain_losses: list[Tensor] | None = None
         self._is_built = False
         super().__init__(*args, **kwargs)
         self._is_built = True
-        checked_options(self)
+        self._expects_ours = checked_options(self) is not None
         self._patch(self.model)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,6 +101,8 @@ class Trainer(WithAdamW):
             if lm is not None:
                 warnings.warn(message, stacklevel=2)
         epsilon = self.args.label_smoothing_factor
+        if epsilon and lm is not None and state is None and self.compute_loss_func is None:
+            _require_known_shift(lm)
         if (
             epsilon
             and state is not None
@@ -98,32 +114,39 @@ class Trainer(WithAdamW):
             )
         return model
 
+    @contextmanager
+    def _calling_the_model(self, **options: Any) -> Iterator[None]:
+        may_read_logits = type(self).compute_loss is not Trainer.compute_loss
+        options |= {"explains_missing_logits": may_read_logits, "count_fits_options": True}
+        with with_call_options(self.model, **options), counting(self.model, self._counts):
+            yield
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with counting(self.model, self._counts):
+        with self._calling_the_model():
             return super().training_step(*args, **kwargs)
+
+    def _get_num_items_in_batch(self, batches: list[Any], device: torch.device) -> Any:
+        count, state = super()._get_num_items_in_batch, patch_of(self.model)
+        if state is None or not changes_the_divisor(state.options) or self.compute_loss_func:
+            return count(batches, device)
+        return divisor_with_options(self, state, batches, lambda given: count(given, device))
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        smooths = type(self.label_smoother) is LabelSmoother and self.compute_loss_func is None
+        smoother = self.label_smoother
+        smooths = type(smoother) is LabelSmoother and self.compute_loss_func is None
         if not smooths or "labels" not in inputs or patch_of(self.model) is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-        # The base class keeps the labels from the model, and gives them to its smoother afterwards.
-        shift = type(unwrapped(self.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-
-        def smoother(outputs: Any, labels: Any, shift_labels: bool = False, **kwargs: Any) -> Any:
-            if shift_labels != shift:
-                raise RuntimeError(
-                    "fusestep cannot tell whether Trainer shifts this model's labels: use "
-                    "hf.patch(model, label_smoothing=...) in place of label_smoothing_factor"
-                )
-            return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
-
-        normalizer = num_items_in_batch if _SMOOTHS_BY_BATCH else None
-        loss = Smoothed(inputs["labels"], shift, self.label_smoother.epsilon, normalizer)
-        with wishing(self.model, smoothed=loss), overridden(self, "label_smoother", smoother):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        # The model gets its labels, so that its own loss settles whether they are shifted.
+        smoothing = Smoothing(smoother.epsilon, num_items_in_batch if _SMOOTHS_BY_BATCH else None)
+        self.label_smoother = None
+        try:
+            with with_call_options(self.model, smoothing=smoothing):
+                return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        finally:
+            self.label_smoother = smoother
 
     def _ignores_logits(self, prediction_loss_only: bool) -> bool:
         return prediction_loss_only
@@ -134,10 +157,7 @@ class Trainer(WithAdamW):
         losses: list[Tensor] | None = None if self._plain_losses is None else []
         loss_only = self._ignores_logits(prediction_loss_only)
         rows = len(inputs["labels"]) if losses is not None and "labels" in inputs else 0
-        with (
-            wishing(self.model, loss_only=loss_only, plain_losses=losses),
-            counting(self.model, self._counts),
-        ):
+        with self._calling_the_model(loss_only=loss_only, plain_losses=losses):
             result = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         if losses and self._plain_losses is not None:  # averaged as the loss is
             self._plain_losses.append(self.gather_function(losses[0].repeat(rows)))

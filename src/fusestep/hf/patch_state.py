@@ -1,0 +1,100 @@
+"""What a patched model carries: its options, and what its calls have shown so far."""
+
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from .._torch import not_compiled, wrapped_module
+from . import heads
+from .per_thread import lookup
+from .probe import Findings, probe
+
+ATTRIBUTE = "_fusestep_patch"
+
+
+class Patch:
+    def __init__(self, options: dict[str, Any], strict: bool = False, watch: Any = None) -> None:
+        self.options, self.strict = options, strict
+        self.watch = watch  # the handle of the hook that calls `notice_bypass`
+        self.findings: Findings | None = None
+        self.has_trained = False
+        self.shortfall: str | None = None  # why the last training call was not fused
+        self.warned_of_fallback = self.warned_of_bypass = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The rest is found again, so that a pickle does not depend on how it is held."""
+        return {"options": self.options, "strict": self.strict, "watch": self.watch}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of 0.1 have no `strict` or `watch`, and those of 0.2 have more.
+        Patch.__init__(self, state["options"], state.get("strict", False), state.get("watch"))
+
+    def findings_for(self, model: Any) -> Findings:
+        _rehearse_once(model)
+        assert self.findings is not None
+        return self.findings
+
+    def note_training_call(self, shortfall: str | None) -> None:
+        self.has_trained, self.shortfall = True, shortfall
+
+    def notice_bypass(self, backbone: nn.Module, arguments: Any) -> None:
+        if backbone.training and torch.is_grad_enabled() and not lookup(self, "is_running"):
+            self.report_bypass(
+                "the model's backbone is being trained without its head. If one of TRL's trainers "
+                "does that, use fusestep.hf.patch_trl()"
+            )
+
+    def report_bypass(self, reason: str) -> None:
+        """For a training call that does not use the model's own loss."""
+        self.note_training_call(reason)
+        if self.strict:
+            self.report_fallback(reason)
+        if self.options and not self.warned_of_bypass:
+            self.warned_of_bypass = True
+            _warn(f"the options {sorted(self.options)} of hf.patch have no effect, since {reason}")
+
+    def report_fallback(self, reason: str) -> None:
+        if self.strict:
+            raise RuntimeError(f"fusestep cannot fuse this model, and strict is set: {reason}")
+        if not self.warned_of_fallback:
+            self.warned_of_fallback = True
+            _warn(f"{reason}, so the loss is computed from real logits")
+
+
+@not_compiled
+def _warn(message: str) -> None:
+    warnings.warn(f"fusestep: {message}", stacklevel=2)
+
+
+@torch.compiler.assume_constant_result
+def _rehearse_once(model: Any) -> None:
+    """A copy has no findings yet. torch.compile runs this as it is, with no break in its graph."""
+    patch = vars(model)[ATTRIBUTE]
+    if patch.findings is None:
+        patch.findings = probe(model, patch.options)
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a peft, DDP or compiled wrapper, if there is one."""
+    while model is not None and not isinstance(model, PreTrainedModel):
+        if hasattr(type(model), "get_base_model"):
+            model = model.get_base_model()
+        else:
+            model = wrapped_module(model) if isinstance(model, nn.Module) else None
+    return model
+
+
+def language_model(model: Any) -> Any:
+    """Unwrapped; or None unless it takes labels, and has a vocabulary head."""
+    lm = unwrapped(model)
+    takes_labels = lm is not None and "labels" in inspect.signature(type(lm).forward).parameters
+    return lm if takes_labels and heads.sites(lm) else None
+
+
+def patch_of(model: Any) -> Patch | None:
+    lm = unwrapped(model)
+    return None if lm is None else vars(lm).get(ATTRIBUTE)

@@ -1,0 +1,225 @@
+"""`fusestep.AdamW`, with its clipping, under any transformers or TRL trainer."""
+
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from ..._torch import has_step_hooks
+from ...optim import AdamW
+from .optim_args import asks_for_ours, parse_optim_args
+
+if not hasattr(transformers.Trainer, "_clip_grad_norm"):  # it would clip behind our back
+    raise ImportError(
+        f"fusestep's trainers need transformers 5.3 or later, not {transformers.__version__}"
+    )
+
+
+def _obstacle(trainer: Any) -> str | None:
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        return "it has an optimizer already"
+    if trainer.args.optim not in ("adamw_torch", "adamw_torch_fused"):
+        return f"its arguments ask for another, {trainer.args.optim}"
+    if trainer.is_deepspeed_enabled or (
+        trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    ):
+        return "DeepSpeed and FSDP1 hide the global norm from an optimizer"
+    return None
+
+
+def checked_options(trainer: Any) -> dict[str, Any] | None:
+    """Of `fusestep.AdamW`, with "step_in_backward". None if the trainer uses another optimizer."""
+    args = trainer.args
+    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
+        if asks_for_ours(args.optim_args):
+            raise ValueError(
+                f"optim_args is for fusestep.AdamW, which the trainer cannot use: {reason}"
+            )
+        return None
+    options, clips = parse_optim_args(args.optim_args), (args.max_grad_norm or 0) > 0
+    if not options.get("step_in_backward"):
+        # `inf` clips nothing, but still gives a norm to log.
+        return {**options, "max_grad_norm": args.max_grad_norm if clips else math.inf}
+    if clips:
+        raise ValueError(
+            "step_in_backward frees gradients before their norm is known, but max_grad_norm is "
+            f"{args.max_grad_norm}: pass max_grad_norm=0"
+        )
+    if args.fp16:
+        raise ValueError("step_in_backward cannot be used with fp16's loss scaler: use bf16")
+    return {**options, "max_grad_norm": None}
+
+
+# torch's ways to run a step. Ours has one, and `fused=True` would change who unscales.
+_IMPLEMENTATION_OPTIONS = ("fused", "foreach", "capturable")
+
+
+def _why_irreplaceable(trainer: Any) -> str | None:
+    built = trainer.optimizer
+    if type(built) is not torch.optim.AdamW:
+        return f"it builds a {type(built).__name__}, not torch's AdamW"
+    if built.state or has_step_hooks(built) or trainer.lr_scheduler is not None:
+        return "it gives torch's AdamW a scheduler, hooks or state as it builds it"
+    return None
+
+
+def _on_the_groups_of(built: torch.optim.AdamW, options: dict[str, Any]) -> AdamW:
+    def own(settings: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key not in _IMPLEMENTATION_OPTIONS}
+
+    options = {key: value for key, value in options.items() if key != "step_in_backward"}
+    groups = [own(group) | options for group in built.param_groups]
+    return AdamW(groups, **own(built.defaults) | options)
+
+
+def _built_and_replaced(trainer: Any, build: Callable[[], Any]) -> Any:
+    """The trainer builds torch's AdamW in its own way, and ours then takes over those groups."""
+    options, args = checked_options(trainer), trainer.args
+    if options is None or trainer.optimizer is not None:
+        return build()
+    optim_args, args.optim_args = args.optim_args, None  # transformers would fail to parse them
+    try:
+        built = build()
+    finally:
+        args.optim_args = optim_args
+    if trainer.optimizer is None:
+        trainer.optimizer = built
+    if trainer.optimizer is not trainer._own_optimizer:
+        if reason := _why_irreplaceable(trainer):
+            trainer.optimizer = None
+            trainer._give_up(reason)
+            trainer.optimizer = built
+            return built
+        trainer.optimizer = trainer._own_optimizer = _on_the_groups_of(trainer.optimizer, options)
+    trainer._apply_options(trainer.optimizer)
+    return trainer.optimizer
+
+
+class _Insisting:
+    """It goes before the trainer's own class, whose `create_optimizer` may not call its base's."""
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        build = super().create_optimizer  # type: ignore[misc]
+        return _built_and_replaced(self, lambda: build(*args, **kwargs))
+
+
+class WithAdamW(transformers.Trainer):
+    """Steps with `fusestep.AdamW`, and leaves the clipping to it."""
+
+    _own_optimizer: AdamW | None = None
+    _expects_ours = False  # whether the arguments asked for it, and nothing has said otherwise
+    _stepped_in_backward = False
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        build = super().create_optimizer
+        return _built_and_replaced(self, lambda: build(*args, **kwargs))
+
+    def _give_up(self, reason: str) -> None:
+        message = f"the trainer cannot use fusestep.AdamW: {reason}"
+        if isinstance(self, _Insisting) or asks_for_ours(self.args.optim_args):
+            raise ValueError(message)
+        self._expects_ours = False
+        warnings.warn(f"fusestep: {message}", stacklevel=2)
+
+    def _has_the_models_parameters(self, optimizer: AdamW) -> bool:
+        """transformers clips those, whichever the optimizer has."""
+        own = (param for group in optimizer.param_groups for param in group["params"])
+        sets = (
+            {id(p) for p in params if p.requires_grad} for params in (own, self.model.parameters())
+        )
+        return operator.eq(*sets)
+
+    def _apply_options(self, optimizer: AdamW) -> bool:
+        """The arguments outrank a checkpoint. Gives whether to step in backward."""
+        options = checked_options(self) or {}
+        in_backward = options.pop("step_in_backward", False)
+        if not in_backward and not self._has_the_models_parameters(optimizer):
+            options["max_grad_norm"] = None
+        for group in optimizer.param_groups:
+            group.update(options)
+        return in_backward
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = self._our_optimizer()
+        if optimizer is None:
+            if self._expects_ours:
+                self._give_up("it builds its own optimizer")
+            return super().training_step(*args, **kwargs)
+        in_backward = self._apply_options(optimizer) and self.accelerator.sync_gradients
+        self._stepped_in_backward = in_backward
+        if not in_backward:
+            return super().training_step(*args, **kwargs)
+        # The accelerator owns any scaler, and any wrapper that would average the gradients.
+        accelerator = self.accelerator
+        is_alone = accelerator.distributed_type == "NO" or accelerator.is_fsdp2
+        final = is_alone and accelerator.scaler is None
+        with optimizer.step_in_backward(gradients_are_final=final):
+            return super().training_step(*args, **kwargs)
+
+    def _our_optimizer(self) -> AdamW | None:
+        unwrapped = getattr(self.optimizer, "optimizer", self.optimizer)
+        return self._own_optimizer if unwrapped is self._own_optimizer else None
+
+    def _clipping_optimizer(self) -> AdamW | None:
+        optimizer = self._our_optimizer()
+        clips = optimizer is not None and optimizer.param_groups[0]["max_grad_norm"] is not None
+        return optimizer if clips else None
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        if optimizer := self._our_optimizer():
+            self._apply_options(optimizer)  # the trainer's own training_step may not have
+        return None if self._clipping_optimizer() else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        optimizer = self._our_optimizer()
+        in_backward = optimizer is not None and self._apply_options(optimizer)
+        if in_backward and not self._stepped_in_backward:
+            raise RuntimeError("step_in_backward needs your training_step to call its base class's")
+        if in_backward or self._clipping_optimizer():
+            return None  # not known until the step has run
+        return super()._get_grad_norm(model, grad_norm)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if optimizer := self._clipping_optimizer():
+            grad_norm = optimizer.grad_norm
+        return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
+
+def use_adamw(trainer: Any) -> Any:
+    """Make any transformers or TRL trainer step with `fusestep.AdamW`, which also clips.
+
+    It takes over the groups and options of the AdamW that the trainer builds. The trainer's
+    `max_grad_norm` and `optim_args` give the rest. Call it before `train`. The trainer is changed
+    in place, and returned.
+
+    Example:
+        >>> import tempfile, torch
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> arguments = transformers.TrainingArguments(folder.name, use_cpu=True)
+        >>> trainer = transformers.Trainer(torch.nn.Linear(2, 2), arguments)
+        >>> type(use_adamw(trainer).create_optimizer())
+        <class 'fusestep.optim.adam.AdamW'>
+        >>> folder.cleanup()
+    """
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")
+    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
+        raise ValueError(f"the trainer cannot use fusestep.AdamW: {reason}")
+    checked_options(trainer)
+    if not isinstance(trainer, _Insisting):
+        # `WithAdamW` is last, so that the trainer's own overrides still run first.
+        kind = type(trainer)
+        bases = (kind,) if issubclass(kind, WithAdamW) else (kind, WithAdamW)
+        bases = (WithAdamW,) if kind is transformers.Trainer else bases
+        # TRL goes by the class's name.
+        trainer.__class__ = type(
+            kind.__name__, (_Insisting, *bases), {"__module__": kind.__module__}
+        )
+    trainer._expects_ours = True
+    return trainer
