@@ -11,7 +11,7 @@ pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest -q -n 2 --dist workst
 # Packages are installed uncompiled. Without a bytecode cache, every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors test-newest test-arm lint bench test-gpu bench-gpu
+.PHONY: demo test test-floors test-newest test-arm test-compiled lint bench test-gpu bench-gpu
 
 demo: $(VENV)/demo.done
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -30,6 +30,11 @@ test-newest:
 
 test-arm:
 	.ci/arm $(ARGS)
+
+# The GPU tests, on a simulator of the PTX that Triton compiles.
+test-compiled: $(VENV)/test.done
+	$(call pytest,$(VENV)) -p tests.ptxsim.plugin -k "on_gpu and not gpu_hardware" --ignore tests/compiled
+	$(call pytest,$(VENV)) -p tests.ptxsim.plugin -m "slow or not slow" tests/compiled
 
 lint: $(VENV)/test.done
 	$(BIN)/ruff check .

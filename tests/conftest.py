@@ -11,10 +11,17 @@ import fusestep
 from fusestep._kernels import BACKENDS, use_backend
 from fusestep._kernels.contract import Backend
 
+SIMULATOR = "tests.ptxsim.plugin"
+
 if "TRITON_INTERPRET" in os.environ and importlib.util.find_spec("triton"):
     from tests.interpreter import skip_idle_work
 
     skip_idle_work()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "compiled" and not config.pluginmanager.has_plugin(SIMULATOR):
+        return True
 
 
 @pytest.fixture(autouse=True)

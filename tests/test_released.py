@@ -114,6 +114,7 @@ def test_a_patched_model_of_0_1_is_still_patched():
 def test_patched_models_of_0_2_keep_their_options(name):
     from tests.hf.models import batch, loss_and_grads
 
+    pytest.importorskip("kernels", reason="the transformers that saved it named this package")
     saved = load("patched_models_e4715bf")[name]
     model = saved["model"]
     loss, grads = loss_and_grads(model, batch())

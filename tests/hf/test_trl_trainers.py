@@ -149,7 +149,8 @@ def test_under_bfloat16_autocast(kind, tmp_path, patch_trl):
     patch_trl()
     ours = first_step(True)
     assert ours[0] == pytest.approx(stock[0], rel=0.003)
-    assert (ours[1] - exact[1]).norm() <= 1.25 * (stock[1] - exact[1]).norm()
+    float32_rounding = 1e-5 * exact[1].norm()  # all there is where the trainer does not autocast
+    assert (ours[1] - exact[1]).norm() <= 1.25 * (stock[1] - exact[1]).norm() + float32_rounding
 
 
 @pytest.mark.parametrize("kind", [sft, grpo])

@@ -86,7 +86,7 @@ def test_on_each_back_end(backend, kernel_calls):
         params = [torch.ones(size, dtype=torch.bfloat16, requires_grad=True) for size in (9, 4100)]
         optimizer = fusestep.AdamW(params, weight_update="stochastic", state_dtype="8bit")
         with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
-            torch.autograd.backward([param.sin().sum() for param in params])
+            sum(param.sin().sum() for param in params).backward()
         optimizer.step()
         results.append(params)
     assert_same(*results)
@@ -194,11 +194,19 @@ def test_a_tensor_that_could_be_a_loss_scale_needs_the_callers_word():
     assert weight.tolist() == pytest.approx([0.5, 0.5])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch hides this call from modes")
+def test_backward_on_several_losses():
+    weight = torch.ones(2, requires_grad=True)
+    with fusestep.Adam([weight], 0.5).step_in_backward():
+        torch.autograd.backward([weight[0].exp(), weight[1].neg()])
+    assert weight.tolist() == pytest.approx([0.5, 1.5])
+
+
 def test_a_backward_that_the_block_did_not_see_may_have_been_scaled():
     weight = torch.ones(2, requires_grad=True)
     optimizer = fusestep.Adam([weight], 0.5)
     weight.sum().backward()
-    with pytest.raises(RuntimeError, match="did not run in this"), optimizer.step_in_backward():
+    with pytest.raises(RuntimeError, match="did not see backward"), optimizer.step_in_backward():
         pass
     with optimizer.step_in_backward(gradients_are_final=True):
         pass

@@ -70,9 +70,13 @@ def _warn(message: str) -> None:
     warnings.warn(f"fusestep: {message}", stacklevel=2)
 
 
-@torch.compiler.assume_constant_result
+# Before torch 2.13 a module is no constant, but a patched model's graph has other breaks there.
+_untraced = torch.compiler.assume_constant_result if torch.__version__ >= "2.13" else not_compiled
+
+
+@_untraced
 def _rehearse_once(model: Any) -> None:
-    """A copy has no findings yet. torch.compile runs this as it is, with no break in its graph."""
+    """A copy has no findings yet. torch.compile runs this as it is."""
     patch = vars(model)[ATTRIBUTE]
     if patch.findings is None:
         patch.findings = probe(model, patch.options)

@@ -57,12 +57,11 @@ class StepInBackward(TorchFunctionMode):
         return self._step_around(partial(func, *args, **(kwargs or {})), args[0])
 
     def _finish_unseen_backward(self) -> None:
-        """Another thread may have run it, or it came before the block."""
+        """It came before the block, or from another thread, or past this mode on an older torch."""
         if self._optimizer._members().with_gradients().params and not self._caller_vouches:
             raise _unknown(
-                "a loss scaler scaled the gradients, since backward did not run in this block and "
-                "thread",
-                "Call it here",
+                "a loss scaler scaled the gradients, since it did not see backward",
+                "Call loss.backward() in this block and thread",
             )
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -58,7 +58,7 @@ class LossInputs(NamedTuple):
 class LossOutputs(NamedTuple):
     loss: Tensor  # working dtype; 0-D, or the rows' shape for reduction "none"
     # (3, rows), defined for rows that are not ignored (for all of them, if stats were asked for):
-    #   top     max(z)
+    #   top     max(z). Without stats or a floor it may be up to 0.5 lower, if rest is 1 or more
     #   rest    sum(exp(z - top)) - 1, kept apart from the 1 so that confident rows stay accurate
     #   spread  sum(q) without an index target's own term; defined if it can differ from 0
     saved: Tensor

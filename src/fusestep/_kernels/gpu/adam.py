@@ -81,6 +81,7 @@ def adam(
         RULE=rule,
         BLOCKS=blocks,
         num_warps=tuning.warps,
+        enable_fp_fusion=False,
     )
 
 

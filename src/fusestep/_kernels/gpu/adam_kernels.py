@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
 from ..contract import UpdateEntry
-from .maths import INF, divide, expm1, narrow, sqrt, widen
+from .maths import INF, divide, expm1, fma, narrow, sqrt, widen
 from .packing import decode, encode, join_weight, low_half
 from .tensor_lists import Elements, find_piece, fold_piece, load, store, visit_blocks
 
@@ -145,17 +145,18 @@ def _update(
         seen = widen(load(at.rounded, elements, VECTOR), REAL)
         w = tl.where(widen(narrow(w, at.rounded.dtype.element_ty), REAL) == seen, w, seen)
 
-    # Decay of 0 is left out, not multiplied in, so that an infinite weight stays one.
-    g = tl.where(c.l2 == 0, g, g + c.l2 * w)
-    m = c.keep1 * m + c.gain1 * g
-    v = c.keep2 * v + c.gain2 * g * g
+    # Each fused product is written out, as in the CPU's kernel, and the compiler may fuse no other.
+    # It would choose differently for a tensor's edges than for its body.
+    g = tl.where(c.l2 == 0, g, fma(w, c.l2, g))  # 0 times an infinite weight would be NaN
+    m = fma(m, c.keep1, g * c.gain1)
+    v = fma(v, c.keep2, g * c.gain2 * g)
     peak = v
     if at.peak is not None:
         peak = widen(_read_moment(at.peak, 2, at, blocks, elements, VECTOR), REAL)
         peak = tl.where(v < peak, peak, v)
     decrement = divide(c.rate * m, sqrt(peak) + c.eps)
     # An infinite weight does not decay: subtracting a share of it would give NaN.
-    decrement = tl.where(tl.abs(w) < INF, decrement + c.decay * w, decrement)
+    decrement = tl.where(tl.abs(w) < INF, fma(w, c.decay, decrement), decrement)
 
     w_noise, m_noise, v_noise = None, None, None
     if RULE.stochastic:
@@ -212,7 +213,8 @@ def _write_moment(
     if at.scales is None:
         _write(moment, elements, x, noise, VECTOR)
     else:
-        x = tl.where(elements.exist, x, 0.0)
+        if VECTOR == 1:  # only then can a block be short
+            x = tl.where(elements.exist, x, 0.0)
         codes, scales = encode(x, noise, MOMENT)
         store(moment, elements, codes, VECTOR)
         tl.store(_scale_at(at, blocks[0], MOMENT), scales, blocks[1])

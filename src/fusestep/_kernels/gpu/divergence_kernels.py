@@ -40,13 +40,13 @@ def _both(sides: tl.tuple, columns: Columns, F: constexpr) -> tuple[tensor, tens
 
 @triton.jit
 def _absorb(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) -> tl.tuple:
-    sides, decay = context
+    sides, sharp = context
     own, other = _both(sides, columns, F)
     if F.one_tile:
         state = softmax.single(own, None), softmax.single(other, None)
     else:
-        student = softmax.absorb(state[0], own, None, decay, True)
-        state = student, softmax.absorb(state[1], other, None, decay, False)
+        student = softmax.absorb(state[0], own, None, sharp, True)
+        state = student, softmax.absorb(state[1], other, None, sharp, False)
     return state
 
 
@@ -89,9 +89,11 @@ def divergence_forward_kernel(
     if TILE.rows == 1:
         stop = tl.where(tl.max(live.to(tl.int32)) > 0, stop, 0)
 
-    empty, decay = softmax.empty(TILE, REAL), shares.sharpness * -1.0
-    own, other = fold(_absorb, (empty, empty), (sides, decay), view, stop, F, TILE)
-    student, teacher = softmax.join(own, decay, TILE), softmax.join(other, decay, TILE)
+    empty, sharp = softmax.empty(TILE, REAL), shares.sharpness
+    own, other = fold(_absorb, (empty, empty), (sides, sharp), view, stop, F, TILE)
+    if not F.one_tile:
+        own, other = softmax.based_on_top(own, sharp), softmax.based_on_top(other, sharp)
+    student, teacher = softmax.join(own, sharp, TILE), softmax.join(other, sharp, TILE)
     log_sum = log1p(student.rest)
     entropy = log_sum + student.own_gap * shares.sharpness / (1.0 + student.rest)
     tl.store(results.entropy + rows.number, tl.where(live, entropy, 0.0), rows.exists)

@@ -53,7 +53,7 @@ def _absorb(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) 
         q = spread(columns, terms, F)
     elif F.spread:  # but for a factor, which can wait
         q = (columns.class_weight if F.weighted else columns.in_row).to(z.dtype)
-    lanes = softmax.single(z, q) if F.one_tile else softmax.absorb(lanes, z, q, -1.0, F.stats)
+    lanes = softmax.single(z, q) if F.one_tile else softmax.absorb(lanes, z, q, 1.0, F.stats)
     if F.stats:  # without the softcap, which would round distinct logits to a tie
         leads = (linear > peak) | ((linear == peak) & (columns.index < peak_column))
         leads &= columns.in_row
@@ -109,7 +109,9 @@ def forward_kernel(
     last = tl.full(nowhere.shape, -1, tl.int64 if TILE.long_offsets else tl.int32) + shape.classes
     state = softmax.empty(TILE, REAL), nowhere, last
     lanes, peak, peak_column = fold(_absorb, state, (terms, origin), view, stop, F, TILE)
-    top, rest, mass, target_gap, own_gap = softmax.join(lanes, -1.0, TILE)
+    if not F.one_tile and (F.stats or F.floor is not None):  # others can do with any base
+        lanes = softmax.based_on_top(lanes, 1.0)
+    top, rest, mass, target_gap, own_gap, _ = softmax.join(lanes, 1.0, TILE)
     if F.floor is not None:
         top = origin
     if not F.dense:

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from .. import series
 
@@ -9,6 +10,12 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INF = tl.constexpr(float("inf"))
 UNDERFLOW = tl.constexpr(series.UNDERFLOW)
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+
+
+@triton.constexpr_function
+def _has_ptx() -> bool:
+    """Inline PTX saves a few instructions on NVIDIA's devices. ROCm's get plain Triton."""
+    return not INTERPRETED.value and is_cuda()
 
 
 @triton.jit
@@ -31,7 +38,7 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 @triton.jit
 def _saturated(x: tl.tensor) -> tl.tensor:
     """Clamped to [0, 1], with NaN as 0. The instruction that gives x does this at no cost."""
-    if INTERPRETED:
+    if not _has_ptx():
         result = tl.where(x > 0, tl.minimum(x, 1.0), 0.0)
     else:
         result = tl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
@@ -40,7 +47,7 @@ def _saturated(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    """For x up to 0, to a few ULP. `tl.exp` rounds x * log2(e), which costs |x| ULP.
+    """For x up to 0.5, to a few ULP. `tl.exp` rounds x * log2(e), which costs |x| ULP.
 
     This errs on the low side on purpose, so that the correction is positive and can be saturated:
     at -inf it would be NaN.
@@ -102,7 +109,7 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
     """Within 1 ULP, for x from 1e-38 to 1e37. `/` would first guard against other ranges."""
-    if INTERPRETED or x.dtype == tl.float64:
+    if not _has_ptx() or x.dtype == tl.float64:
         result = 1.0 / x
     else:
         result = tl.inline_asm_elementwise(
@@ -151,7 +158,7 @@ def log_terms(difference: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.te
 @triton.jit
 def log_of_small(x: tl.tensor) -> tl.tensor:
     """Within 2 ULP for x up to 0.5. Nearer to 1, only its absolute error is small."""
-    if INTERPRETED or x.dtype == tl.float64:
+    if not _has_ptx() or x.dtype == tl.float64:
         result = tl.log(x)
     else:
         result = LN_2 * tl.inline_asm_elementwise(

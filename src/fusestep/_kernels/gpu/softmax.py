@@ -1,7 +1,11 @@
 """An online softmax that each lane of a tile keeps for itself, so that the loop needs no barrier.
 
-A logit costs one exponential: of minus its distance from the lane's maximum. That is its own term
-if it is the lower of the two, and otherwise the factor by which the lane's sums shrink.
+A lane's sums are relative to its base, which is one of its logits. A logit costs one exponential:
+its own term; or, if it becomes the base, the factor by which the lane's sums shrink.
+
+Only a logit that is well above the base replaces it. If every new maximum did, a rising row would
+shrink the sums at each step, and the errors of those exponentials would add up. As it is, each
+such error fades geometrically.
 """
 
 from typing import NamedTuple
@@ -10,24 +14,27 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from .maths import INF, exp, fma, lowest
+from .maths import INF, divide, exp, fma, lowest
+
+HEADROOM = constexpr(0.5)  # how far a logit may be above the base, once it is over the temperature
 
 
 class Softmax(NamedTuple):
-    """With gap = top - z. Functions take a `decay` of -1 / temperature."""
+    """With gap = base - z. Functions take a `sharpness` of 1 / temperature."""
 
-    top: tensor  # max(z)
-    rest: tensor  # sum(exp(decay * gap)) - 1, which keeps its relative accuracy near 0
+    base: tensor  # at most the headroom below max(z), and equal to it in a confident row
+    rest: tensor  # sum(exp(-sharpness * gap)) - 1, which keeps its relative accuracy near 0
     mass: tensor  # sum(q)
     target_gap: tensor  # sum(q * gap)
-    own_gap: tensor  # sum(exp(decay * gap) * gap)
+    own_gap: tensor  # sum(exp(-sharpness * gap) * gap)
+    top: tensor  # max(z). It costs nothing unless it is used
 
 
 @triton.jit
 def empty(TILE: constexpr, REAL: constexpr) -> Softmax:
-    """Its top is finite, so that a logit of -inf is at an infinite distance and not at NaN."""
+    """Its base is finite, so that a logit of -inf is at an infinite distance and not at NaN."""
     zero = tl.full((TILE.rows, TILE.classes), 0, REAL)
-    return Softmax(zero + lowest(REAL), zero - 1, zero, zero, zero)
+    return Softmax(zero + lowest(REAL), zero - 1, zero, zero, zero, zero + lowest(REAL))
 
 
 @triton.jit
@@ -38,11 +45,13 @@ def times(weight: tensor, gap: tensor) -> tensor:
 
 @triton.jit
 def absorb(
-    lanes: Softmax, z: tensor, q: tensor | None, decay: tensor, ENTROPY: constexpr
+    lanes: Softmax, z: tensor, q: tensor | None, sharpness: tensor, ENTROPY: constexpr
 ) -> Softmax:
-    top, rest, mass, target_gap, own_gap = lanes
-    rose, distance = z > top, tl.abs(z - top)
-    e = exp(distance * decay)
+    base, rest, mass, target_gap, own_gap, top = lanes
+    gap = base - z
+    rose = gap < -HEADROOM / sharpness
+    distance = tl.where(rose, gap * -1.0, gap)  # from the new base, of what is not that
+    e = exp(distance * (sharpness * -1.0))
     if q is not None:
         moved = tl.where(rose, mass, q)
         target_gap = tl.where(moved == 0, target_gap, fma(moved, distance, target_gap))
@@ -52,14 +61,26 @@ def absorb(
     shrink = tl.where(rose, e, 1.0)
     if ENTROPY:
         own_gap = fma(own_gap, shrink, times(tl.where(rose, fma(rest, e, e), e), distance))
-    return Softmax(tl.maximum(top, z), fma(rest, shrink, e), mass, target_gap, own_gap)
+    rest = fma(rest, shrink, e)
+    return Softmax(tl.where(rose, z, base), rest, mass, target_gap, own_gap, tl.maximum(top, z))
+
+
+@triton.jit
+def based_on_top(lanes: Softmax, sharpness: tensor) -> Softmax:
+    """The same sums, relative to each lane's maximum."""
+    base, rest, mass, target_gap, own_gap, top = lanes
+    lift = top - base
+    term = exp(lift * sharpness)  # the very one that the maximum added
+    own_gap = divide(fma(rest + 1.0, lift, own_gap), term)
+    rest = tl.where(lift == 0, rest, divide((rest - term) + 1.0, term))
+    return Softmax(top, rest, mass, fma(mass, lift, target_gap), own_gap, top)
 
 
 @triton.jit
 def single(z: tensor, q: tensor | None) -> Softmax:
     """Of lanes that get one logit each."""
     zero = tl.zeros(z.shape, z.dtype)
-    return Softmax(z, zero, zero if q is None else zero + q, zero, zero)
+    return Softmax(z, zero, zero if q is None else zero + q, zero, zero, z)
 
 
 @triton.jit
@@ -96,18 +117,19 @@ def total(x: tensor, TILE: constexpr) -> tensor:
 
 
 @triton.jit
-def join(lanes: Softmax, decay: tensor, TILE: constexpr) -> Softmax:
+def join(lanes: Softmax, sharpness: tensor, TILE: constexpr) -> Softmax:
     """Of each whole row. A row of -inf, or one that holds +inf, gets a `rest` of NaN."""
-    top, rest, mass, target_gap, own_gap = lanes
+    base, rest, mass, target_gap, own_gap, _ = lanes
     if TILE.classes > 1:
-        top = greatest(lanes.top, TILE)
-        gap = top - lanes.top
-        e = exp(gap * decay)
+        base = greatest(lanes.base, TILE)
+        gap = base - lanes.base
+        e = exp(gap * (sharpness * -1.0))
         term = fma(rest, e, e)
         ties = total((gap == 0).to(tl.int32), TILE) - 1
         rest = total(tl.where(gap == 0, rest, term), TILE) + ties
         target_gap = total(target_gap + times(mass, gap), TILE)
         own_gap = total(own_gap * e + times(term, gap), TILE)
         mass = total(mass, TILE)
-    top = tl.where(rest < 0, -INF, top)
-    return Softmax(top, tl.where(tl.abs(top) == INF, float("nan"), rest), mass, target_gap, own_gap)
+    base = tl.where(rest < 0, -INF, base)
+    rest = tl.where(tl.abs(base) == INF, float("nan"), rest)
+    return Softmax(base, rest, mass, target_gap, own_gap, base)

@@ -28,6 +28,7 @@ class Elements(NamedTuple):
     base: tensor
     index: tensor
     exist: tensor
+    aligned: constexpr  # whether every operand's vectors are known to start at a boundary
 
 
 @triton.jit
@@ -65,12 +66,14 @@ def fold_piece(
     first = piece * BLOCKS.piece
     if piece == 0:
         edge = edge_index(tl.arange(0, 4 * VECTOR)[None, :], head, body)
-        state = visit(state, context, Elements(first, edge, edge < numel), RULE, 1)
+        state = visit(state, context, Elements(first, edge, edge < numel, True), RULE, 1)
     length = tl.minimum(body - first, BLOCKS.piece).to(tl.int32)
     lane = tl.arange(0, BLOCKS.block)[None, :]
     for start in range(0, length, BLOCKS.block):
         exist = lane < (length - start) // VECTOR * VECTOR
-        state = visit(state, context, Elements(head + first + start, lane, exist), RULE, VECTOR)
+        state = visit(
+            state, context, Elements(head + first + start, lane, exist, False), RULE, VECTOR
+        )
     return state
 
 
@@ -111,7 +114,7 @@ def visit_blocks(
         block = tl.arange(0, COUNT)[:, None]
         for done in range(0, count, COUNT):
             exist = block < count - done
-            run = Elements(base + done * BLOCK, block * BLOCK + lane, exist)
+            run = Elements(base + done * BLOCK, block * BLOCK + lane, exist, True)
             visit((first + done + block, exist), context, run, RULE, BLOCKS.vector)
     else:
         FEW: constexpr = COUNT // BLOCKS.vector  # an element a thread, which spares registers
@@ -120,14 +123,14 @@ def visit_blocks(
             number, exist = first + few, few < count
             index = _block_start(number, width) + lane
             inside = exist & (index < _block_start(number + 1, width))
-            ragged = Elements(base, (index - base).to(tl.int32), inside)
+            ragged = Elements(base, (index - base).to(tl.int32), inside, True)
             visit((number, exist), context, ragged, RULE, 1)
 
 
 @triton.jit
 def load(pointer: tensor, elements: Elements, VECTOR: constexpr) -> tensor:
     base, index, exist = pointer + elements.base, elements.index, elements.exist
-    if VECTOR == 1 or position(base) & (VECTOR - 1) == 0:
+    if elements.aligned or position(base) & (VECTOR - 1) == 0:
         values = tl.load(as_vectors(base, index, 1, VECTOR), exist, 0.0)
     else:
         values = load_across(base, index, exist, 0.0, VECTOR)
@@ -137,7 +140,7 @@ def load(pointer: tensor, elements: Elements, VECTOR: constexpr) -> tensor:
 @triton.jit
 def store(pointer: tensor, elements: Elements, values: tensor, VECTOR: constexpr) -> None:
     base, index, exist = pointer + elements.base, elements.index, elements.exist
-    if VECTOR == 1 or position(base) & (VECTOR - 1) == 0:
+    if elements.aligned or position(base) & (VECTOR - 1) == 0:
         tl.store(as_vectors(base, index, 1, VECTOR), values, exist)
     else:
         tl.store(base + index, values, exist)
