@@ -1,5 +1,6 @@
 """Independent float64 answers, and comparisons in units of the last place."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -140,3 +141,11 @@ def run_python(code, *arguments, timeout=240, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def peak_bytes(run):
+    """The most that torch holds during the call, beyond what it held before."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))

@@ -18,6 +18,8 @@ TINY = ["bench", "--device", "cpu", "--no-compile", "--repeats", "1", "--scale",
 
 
 def test_check_passes(backend, capsys):
+    if backend == "gpu" and not torch.cuda.is_available():
+        pytest.skip("tests/compiled runs these cases")
     with torch.device("cpu"):
         assert main(["check", "--backend", backend]) == 0
     output = capsys.readouterr().out

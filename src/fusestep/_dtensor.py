@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,8 +34,20 @@ def placement_of(value: Any) -> tuple[Any, Any] | None:
     return (value.device_mesh, value.placements) if is_dtensor(value) else None
 
 
+def is_offloaded(tensor: Any) -> bool:
+    """Under FSDP2's `CPUOffloadPolicy`, shards are on the host, where NCCL cannot reach them."""
+    return is_dtensor(tensor) and tensor.device.type not in (tensor.device_mesh.device_type, "meta")
+
+
+def _on_mesh(collective: Callable[[Any], Tensor], tensor: Any) -> Tensor:
+    """The result is where `tensor` is."""
+    if not is_offloaded(tensor):
+        return collective(tensor)
+    return collective(tensor.to(tensor.device_mesh.device_type)).to(tensor.device)
+
+
 def whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return _on_mesh(lambda t: t.full_tensor(), tensor) if is_dtensor(tensor) else tensor
 
 
 def placed_like(model: Any, tensor: Any) -> Tensor:
@@ -45,10 +57,11 @@ def placed_like(model: Any, tensor: Any) -> Tensor:
     if not is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+        spread = distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+        return spread.to(model.device) if is_offloaded(model) else spread
     if tensor.placements == model.placements and tensor.device_mesh == model.device_mesh:
         return tensor
-    return tensor.redistribute(model.device_mesh, model.placements)
+    return _on_mesh(lambda t: t.redistribute(model.device_mesh, model.placements), tensor)
 
 
 def from_local_like(model: Any, local: Tensor, shape: Sequence[int]) -> Tensor:
@@ -56,13 +69,14 @@ def from_local_like(model: Any, local: Tensor, shape: Sequence[int]) -> Tensor:
     if not is_dtensor(model):
         return local
     form = torch.empty(shape, device="meta")
-    return type(model).from_local(
+    spread = type(model).from_local(
         local.contiguous(),
         model.device_mesh,
         model.placements,
         shape=form.shape,
         stride=form.stride(),
     )
+    return spread.to(local.device)  # `from_local` has moved it to the mesh's
 
 
 def with_whole_runs(tensor: Any, axis: int, run: int) -> Tensor:
@@ -84,7 +98,7 @@ def with_whole_runs(tensor: Any, axis: int, run: int) -> Tensor:
     placements = [
         p if a < axis else Replicate() for p, a in zip(tensor.placements, axes, strict=True)
     ]
-    return tensor.detach().redistribute(placements=placements)
+    return _on_mesh(lambda t: t.redistribute(placements=placements), tensor.detach())
 
 
 def first_element(tensor: Any) -> int:

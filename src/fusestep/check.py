@@ -35,7 +35,7 @@ ALLOWED_ULPS = {2: 1, 4: 16, 8: 16}  # by element size: 16-bit results are round
 def describe_device(device: str) -> str:
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
-    gemms = default_gemm_dtype(torch.bfloat16, torch.bfloat16, "cpu")
+    gemms = default_gemm_dtype(torch.bfloat16, torch.bfloat16, torch.device("cpu"))
     return (
         f"{platform.machine()} {PROCESSOR.get('cpu_name') or 'CPU'}, {instruction_set()}, "
         f"{thread_count()} threads, bfloat16 heads take {str(gemms).removeprefix('torch.')} GEMMs"

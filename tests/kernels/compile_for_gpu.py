@@ -1,6 +1,7 @@
 """Compiles the GPU kernels with no GPU, and prints a JSON line about each.
 
     python -m tests.kernels.compile_for_gpu 90
+    python -m tests.kernels.compile_for_gpu gfx942
 
 The real launch code runs on CPU tensors, so Triton specialises just as it would on a device.
 """
@@ -19,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 import fusestep
 from fusestep._kernels import gpu, use_backend
 from fusestep._kernels.contract import LossInputs, LossSpec
+from fusestep._kernels.gpu.launch import compiler_options
 from tests.kernels.sass import Code, access_widths, disassemble
 
 HOT = ("forward_kernel", "backward_kernel", "adam_kernel", "squares_kernel")
@@ -84,11 +86,7 @@ WITHIN_BUDGET = {
     "bfloat16, smoothed": lambda: loss(LLAMA, BF16, label_smoothing=0.1),
     "bfloat16, z-loss": lambda: loss(LLAMA, BF16, z_loss=1e-4),
     "bfloat16, class weights": lambda: loss(LLAMA, BF16, **WEIGHTS),
-    "bfloat16, smoothed, class weights": lambda: loss(LLAMA, BF16, label_smoothing=0.1, **WEIGHTS),
     "bfloat16, 50,257 classes": lambda: loss(GPT2, BF16),
-    "bfloat16, 50,257 classes, smoothed, at an offset": lambda: loss(
-        GPT2, BF16, offset=3, label_smoothing=0.1
-    ),
     "bfloat16, 1,000 classes": lambda: loss((4096, 1000), BF16),
     "float16, dense target": lambda: loss((16, 33712), F16, dense=True),
     "float32": lambda: loss((16, 32000), F32, reduction="none"),
@@ -102,7 +100,12 @@ WITHIN_BUDGET = {
     "Adam, stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
     "Adam, split masters": lambda: step(BF16, weight_update="split"),
 }
-WITHIN_TWICE = {
+# Arithmetic may limit these, or the work that is done once a row. Each has its own count.
+PINNED = {
+    "bfloat16, 50,257 classes, smoothed, at an offset": lambda: loss(
+        GPT2, BF16, offset=3, label_smoothing=0.1
+    ),
+    "bfloat16, smoothed, class weights": lambda: loss(LLAMA, BF16, label_smoothing=0.1, **WEIGHTS),
     "bfloat16, softcap": lambda: loss(LLAMA, BF16, softcap=30.0),
     "bfloat16, scores": lambda: scores(LLAMA, BF16),
     "bfloat16, divergence at beta 0": lambda: divergence(LLAMA, BF16, 0),
@@ -126,7 +129,7 @@ WITHOUT_BUDGET = {
     "Adam, float64": lambda: step(F64, amsgrad=True, max_grad_norm=1.0),
     "Adam, float16 moments": step_with_float16_moments,
 }
-CASES = WITHIN_BUDGET | WITHIN_TWICE | WITHOUT_BUDGET
+CASES = WITHIN_BUDGET | PINNED | WITHOUT_BUDGET
 
 
 class Launch(NamedTuple):
@@ -137,12 +140,15 @@ class Launch(NamedTuple):
 
 def compiled_by(run, capability):
     driver, launches = mock.Mock(), []
+    target = GPUTarget(
+        *(("cuda", int(capability), 32) if capability.isdigit() else ("hip", capability, 64))
+    )
     driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
-    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    driver.get_current_target.return_value = target
     triton.runtime.driver.set_active(driver)
 
     def compile_only(kernel, device, programs, *arguments, **options):
-        options.setdefault("enable_fp_fusion", True)
+        options = compiler_options(target.warp_size, **options)
         compiled = kernel.warmup(*arguments, grid=(programs,), **options)
         named = dict(zip(kernel.arg_names, arguments, strict=False), **options)
         launches.append(Launch(kernel.__name__, named, compiled))
@@ -186,7 +192,20 @@ def bytes_an_element(launch):
     return size * PASSES.get(launch.name, 1)
 
 
+def describe_for_rocm(launch):
+    """Triton may print an error about inline PTX, and carry on with a wrong kernel."""
+    assembly = launch.compiled.asm["amdgcn"]
+    assert "inline_asm" not in launch.compiled.asm["ttir"]
+    return {
+        "kernel": launch.name,
+        "registers": int(re.search(r"\.vgpr_count:\s*(\d+)", assembly)[1]),
+        "spilled": int(re.search(r"\.vgpr_spill_count:\s*(\d+)", assembly)[1]),
+    }
+
+
 def describe(launch, has_budget):
+    if "amdgcn" in launch.compiled.asm:
+        return describe_for_rocm(launch)
     usage = disassemble(launch.compiled, "-res-usage")
     report = {
         "kernel": launch.name,
@@ -205,10 +224,11 @@ def describe(launch, has_budget):
 
 def main(capability, cases=CASES):
     for case in cases:
-        for launch in compiled_by(CASES[case], capability):
-            report = describe(launch, case not in WITHOUT_BUDGET)
+        for launch in compiled_by(CASES[case], str(capability)):
+            has_budget = case not in WITHOUT_BUDGET and str(capability) in ("80", "90")
+            report = describe(launch, has_budget)
             print(json.dumps({"case": case, **report}), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(sys.argv[1])

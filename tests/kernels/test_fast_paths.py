@@ -36,7 +36,7 @@ def under_a_mode(function):
     [
         lambda x, y: fusestep.cross_entropy(x, y, z_loss=0.1, normalizer=3),
         lambda x, y: fusestep.cross_entropy(x, F.one_hot(y, 9).float()),
-        lambda x, y: fusestep.linear_cross_entropy(x, torch.eye(9), y),
+        lambda x, y: fusestep.linear_cross_entropy(x, torch.eye(9, device=x.device), y),
         lambda x, y: fusestep.paddle.cross_entropy(x, y),
     ],
     ids=["labels", "dense", "linear", "paddle"],

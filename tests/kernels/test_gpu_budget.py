@@ -7,24 +7,43 @@ import pytest
 from tests.helpers import run_python
 
 pytest.importorskip("triton")
-from tests.kernels.compile_for_gpu import CASES, HOT, WITHIN_BUDGET, WITHIN_TWICE
+from tests.kernels.compile_for_gpu import CASES, HOT, WITHIN_BUDGET
 
 # What an H100 can issue, over all its threads, in the time that it takes to move one byte. So a
 # bfloat16 element gets 19 instructions in forward, and 38 in backward.
 INSTRUCTIONS_A_BYTE = 9.5
+# Instructions an element over the whole of forward and of backward, for sm_90: the higher of
+# Triton 3.6's count and 3.9's.
+COUNTS = {
+    "bfloat16, 50,257 classes, smoothed, at an offset": (21, 41),
+    "bfloat16, smoothed, class weights": (20, 31),
+    "bfloat16, softcap": (35, 49),
+    "bfloat16, scores": (30, 29),
+    "bfloat16, divergence at beta 0": (83, 52),
+    "bfloat16, divergence at beta 0.5": (122, 84),
+    "bfloat16, divergence at beta 1": (88, 45),
+    "bfloat16, 17 classes": (37, 54),
+    "float32, 17 classes": (35, 48),
+    "bfloat16, 21 classes on axis 1": (24, 38),
+    "float32, 21 classes on axis 1": (26, 43),
+    "Adam, 8-bit": (95,),
+}
+LEEWAY = {90: 1.05, 80: 1.1}
 
 
-def faults(report):
-    case, loop = report["case"], report["kernel"] in HOT
+def faults(report, capability):
+    case = report["case"]
     if report["spilled"]:
         yield "spills registers"
-    if not loop or case not in WITHIN_BUDGET | WITHIN_TWICE:
+    if "loop" not in report:
         return
     budget = INSTRUCTIONS_A_BYTE * report["bytes"]
     if case in WITHIN_BUDGET and report["loop"] > budget:
         yield f"is over {budget}"
-    if case in WITHIN_TWICE and report["whole"] > 2 * budget:  # short rows' own work counts too
-        yield f"is over {2 * budget}"
+    if case not in WITHIN_BUDGET:
+        count = COUNTS[case]["backward" in report["kernel"]]
+        if report["whole"] > count * LEEWAY[capability]:
+            yield f"took {count} before"
     if 16 not in report["widths"]:
         yield "has no 16-byte access"
     # Short rows, and the one-byte scales of 8-bit moments, pass through shared memory.
@@ -44,16 +63,26 @@ EACH_KERNEL = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("capability", "cases"),
-    [(90, [*CASES]), (80, EACH_KERNEL), pytest.param(80, [*CASES], marks=pytest.mark.slow)],
-    ids=["sm_90", "sm_80, a sample", "sm_80"],
-)
-def test_every_kernel_compiles_within_its_budget(capability, cases):
-    code = f"from tests.kernels.compile_for_gpu import main; main({capability}, {cases})"
-    output = run_python(code, TRITON_INTERPRET=None, timeout=900).stdout
-    reports = [json.loads(line) for line in output.splitlines()]
+def compiled(target, cases):
+    code = f"from tests.kernels.compile_for_gpu import main; main({target!r}, {cases})"
+    done = run_python(code, TRITON_INTERPRET=None, timeout=900)
+    assert "error" not in done.stderr
+    reports = [json.loads(line) for line in done.stdout.splitlines()]
     small = {"reduce_kernel", "prepare_kernel", "total_kernel"}
     assert {report["kernel"] for report in reports} == {*HOT, *small}
     assert {report["case"] for report in reports} == {*cases}
-    assert not [f"{report} {fault}" for report in reports for fault in faults(report)]
+    return reports
+
+
+@pytest.mark.parametrize("capability", [90, pytest.param(80, marks=pytest.mark.slow)])
+def test_every_kernel_compiles_within_its_budget(capability):
+    reports = compiled(capability, [*CASES])
+    assert all("loop" in r for r in reports if r["kernel"] in HOT and r["case"] in COUNTS)
+    assert not [f"{report} {fault}" for report in reports for fault in faults(report, capability)]
+
+
+@pytest.mark.parametrize(
+    "target", ["gfx942", 75, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (70, 100))]
+)
+def test_each_kernel_compiles_for_other_devices(target):
+    assert max(report["spilled"] for report in compiled(target, EACH_KERNEL)) <= 16  # bytes

@@ -129,3 +129,14 @@ def test_a_bad_label_is_a_device_side_assertion():
         torch.cuda.synchronize()
     """
     assert "device-side assert" in run_python(code, check=False).stderr
+
+
+def test_labels_on_the_host_may_be_expanded():
+    x, head = torch.randn(9, 16, device="cuda"), torch.randn(50, 16, device="cuda")
+    y = torch.tensor(3).expand(9)
+    want = F.cross_entropy(F.linear(x, head), y.cuda())
+    torch.testing.assert_close(fusestep.linear_cross_entropy(x, head, y), want)
+
+
+def test_fsdp_with_cpu_offload(tmp_path):
+    run_python(f"from tests.distributed.offload import main; main('cuda', r'{tmp_path}')")

@@ -11,7 +11,7 @@ from fusestep.bench.timing import Contender, peak_bytes
 from fusestep.loss.linear import driver, gemms
 from fusestep.loss.rows.cross_entropy import CrossEntropy
 from fusestep.loss.schema import flatten
-from tests.helpers import DTYPES, assert_ulps, torch_loss, working
+from tests.helpers import DTYPES, assert_ulps, peak_bytes, torch_loss, working
 from tests.loss.post_training import torch_divergence
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
@@ -177,10 +177,7 @@ def test_learned_sample_weights_and_torch_func():
 def test_scratch_stays_within_its_budget(rows, dtype, gemm_dtype, no_kept_buffers, monkeypatch):
     operands, y = problem((rows,), 64, 8000, dtype)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its workspace is not ours
-    with torch.profiler.profile(profile_memory=True) as profile:
-        ours(*operands, y, max_scratch_bytes=1 << 20, gemm_dtype=gemm_dtype)
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    peak = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    peak = peak_bytes(lambda: ours(*operands, y, max_scratch_bytes=1 << 20, gemm_dtype=gemm_dtype))
     scratch = (peak - sum(4 * t.numel() for t in operands)) / 2**20
     assert scratch <= 1 and (scratch > 0.5 or rows < 600)
 
@@ -267,3 +264,13 @@ def test_bad_arguments_are_named(change, error, message):
     arguments = {"input": torch.ones(2, 3), "linear_weight": torch.ones(5, 3)}
     with pytest.raises(error, match=message):
         linear_cross_entropy(**{**arguments, "target": torch.tensor([0, 1]), **change})
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)]
+)
+def test_a_gpu_without_bfloat16_takes_float32_gemms(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    cuda = torch.device("cuda")
+    assert gemms.default_gemm_dtype(torch.bfloat16, torch.bfloat16, cuda) is expected
+    assert gemms.default_gemm_dtype(torch.float16, torch.float16, cuda) is torch.float16

@@ -31,7 +31,6 @@ class Momentum(FusedOptimizer):
             momentum = 0.9 * update.moment("first_moment") + update.gradient(launch.grad_factor)
             update.store_moment("first_moment", momentum)
             update.store_weight(update.weight() - group["lr"] * momentum)
-            update.count_step()
 
 
 @pytest.mark.parametrize("weight_update", ["master", "split"])

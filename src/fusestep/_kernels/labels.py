@@ -31,8 +31,13 @@ def check_ids(ids: Tensor, live: Tensor, classes: int) -> None:
 
 
 def can_be_read(tensor: Tensor) -> bool:
-    """Whether the host may branch on its values, with no stall and no break in a graph."""
-    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_wrapper(tensor)
+    """Whether the host is to check its values. If not, the device asserts them."""
+    return not (asserts_on_device(tensor) or is_wrapper(tensor))
+
+
+def asserts_on_device(tensor: Tensor) -> bool:
+    """That spares a stall, or a break in a graph. Other devices, such as MPS, may be unable to."""
+    return tensor.is_cuda or tensor.is_meta or torch.compiler.is_compiling()
 
 
 def label_error(target: Tensor, classes: int, ignore_index: int | None) -> IndexError | None:

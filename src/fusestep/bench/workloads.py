@@ -182,7 +182,7 @@ def linear_loss(
         y[torch.randperm(rows)[: rows // 2]] = -100
 
     # The peers' best too: without the hardware, one bfloat16 call would take minutes.
-    quick = default_gemm_dtype(dtype, dtype, setup.device)
+    quick = default_gemm_dtype(dtype, dtype, torch.device(setup.device))
 
     def stock(x: Tensor, head: Tensor, y: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x.to(quick), head.to(quick)), y)

@@ -103,7 +103,11 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, sharded: Any =
     casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     casts = casts and hidden.dtype is not torch.float64
     like = hidden.new_empty(0, dtype=torch.get_autocast_dtype(device) if casts else hidden.dtype)
-    dtype = default_gemm_dtype(hidden.dtype, weight.dtype, device) if sharded is None else None
+    dtype = (
+        None
+        if sharded is not None
+        else default_gemm_dtype(hidden.dtype, weight.dtype, hidden.device)
+    )
     is_watched = sharded is None and not torch.compiler.is_compiling()
     sources = ((weight, version(weight)),) if is_watched else ()
     return Product(hidden, weight, bias, like, dtype, sharded=sharded, sources=sources)

@@ -251,7 +251,7 @@ def linear_divergence(
     _refuse_dtensors(*student, *teacher, mask, normalizer)
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     dtype = gemm_dtype or torch.promote_types(
-        *(default_gemm_dtype(x.dtype, w.dtype, x.device.type) for x, w, _ in (student, teacher))
+        *(default_gemm_dtype(x.dtype, w.dtype, x.device) for x, w, _ in (student, teacher))
     )
     logits = blank_logits(input, student[1], dtype)
     _check_pair(logits, blank_logits(teacher_input, teacher[1], dtype))

@@ -111,7 +111,7 @@ def linear_cross_entropy(
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     ignore_index = -100 if ignore_index is None else ignore_index
     axis = input.ndim - 1
-    dtype = gemm_dtype or default_gemm_dtype(input.dtype, linear_weight.dtype, input.device.type)
+    dtype = gemm_dtype or default_gemm_dtype(input.dtype, linear_weight.dtype, input.device)
     if linear_weight.ndim > 2:
         return cross_entropy(
             _whole_logits(input, linear_weight, linear_bias, dtype),

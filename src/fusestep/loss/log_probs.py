@@ -163,7 +163,7 @@ def linear_log_probs(
     head, target, ids = gathered_for(input, head, target, ids)
     operands, transform = checked_head(head, input)
     check_gemm_options(max_scratch_bytes, gemm_dtype)
-    dtype = gemm_dtype or default_gemm_dtype(input.dtype, operands[1].dtype, input.device.type)
+    dtype = gemm_dtype or default_gemm_dtype(input.dtype, operands[1].dtype, input.device)
     logits = blank_logits(input, operands[1], dtype)
     loss = _row_loss(logits, transform, ignore_index, temperature, ids is not None, moments)
     target = _checked_classes("target", target, logits, True)

@@ -45,7 +45,9 @@ def global_sum_of_squares(params: Sequence[Any], grads: Sequence[Tensor]) -> Ten
     for (mesh, axes), members in by_sharding.items():
         total = sum_of_squares(members)
         for axis in axes:
-            torch.distributed.all_reduce(total, group=mesh.get_group(axis))
+            on_mesh = total.to(mesh.device_type)  # offloaded shards are not there
+            torch.distributed.all_reduce(on_mesh, group=mesh.get_group(axis))
+            total = on_mesh.to(total.device)
         sums.append(total)
     return sum((other.to(sums[0]) for other in sums[1:]), sums[0])
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._dtensor import is_dtensor, local_part
+from .._dtensor import is_dtensor, is_offloaded, local_part
 from .._kernels.tensors.memory import is_wrapper, require_disjoint
 from .._torch import compile_only_inlined, flattened_by_fsdp, not_compiled
 from . import backward_graph
@@ -111,6 +111,8 @@ class StepInBackward(TorchFunctionMode):
             return
         if row in self._stepped:
             raise _second_gradient(members.name(row), "a backward inside the backward")
+        if is_offloaded(param):  # an older FSDP2 calls this while the gradient is on its way here
+            torch.accelerator.synchronize()
         self._optimizer._step_alone(members.take([row]))
         self._stepped.add(row)
         param.grad = None

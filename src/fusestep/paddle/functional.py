@@ -13,7 +13,7 @@ from .._kernels.contract import (
     row_shape,
     working_dtype,
 )
-from .._kernels.labels import assert_on_device, bad_labels, label_error
+from .._kernels.labels import assert_on_device, asserts_on_device, bad_labels, label_error
 from .._kernels.reference.sums import sum_all
 from ..loss.arguments import check_tensor
 from ..loss.entry_points import CROSS_ENTROPY
@@ -75,7 +75,7 @@ def _indices(label: Tensor, *shapes: tuple[int, ...]) -> Tensor:
 
 
 def _require_in_range(labels: Tensor, classes: int, ignored: int | None, kind: type) -> None:
-    if not labels.is_cpu or torch.compiler.is_compiling():
+    if asserts_on_device(labels):
         assert_on_device(~bad_labels(labels, classes, ignored).any())
     elif error := label_error(labels, classes, ignored):
         raise kind(str(error).replace("target", "label", 1))

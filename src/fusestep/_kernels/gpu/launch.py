@@ -1,5 +1,6 @@
 """Starts a kernel on a tensor's own device and the current stream, and gets tables there."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..plan import Call
 from .maths import INTERPRETED
+from .tiles import WARP
 
 TRITON_DTYPES = {
     None: None,
@@ -27,18 +29,32 @@ def loss_options(call: Call, transforms: bool) -> dict[str, Any]:
     return {"num_warps": tuning.warps, "enable_fp_fusion": not transforms}
 
 
+def compiler_options(
+    lanes: int, num_warps: int = 4, enable_fp_fusion: bool = True, **constants: Any
+) -> dict[str, Any]:
+    """For a device with so many lanes a warp. Triton's default for fusion differs by version."""
+    # Tiles are cut for a number of threads, and `num_warps` counts those in 32s. ROCm may have 64.
+    warps = max(1, num_warps * WARP // lanes)
+    return {"num_warps": warps, "enable_fp_fusion": enable_fp_fusion, **constants}
+
+
+@functools.cache
+def _lanes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).warp_size
+
+
 def launch(
     kernel: Any, device: torch.device, programs: int, *arguments: Any, **options: Any
 ) -> None:
     if programs == 0:
         return
-    options.setdefault("enable_fp_fusion", True)  # the default differs between Triton versions
     if device.type == "cuda":
         with torch.cuda.device(device.index):
+            options = compiler_options(_lanes(device), **options)
             kernel[(programs,)](*arguments, **options)
     elif INTERPRETED.value:
         with np.errstate(all="ignore"):  # a GPU does not warn about infinities either
-            kernel[(programs,)](*arguments, **options)
+            kernel[(programs,)](*arguments, **compiler_options(WARP, **options))
     else:
         raise ValueError(
             f"the gpu back end got a tensor on {device}: expected CUDA, or TRITON_INTERPRET=1"

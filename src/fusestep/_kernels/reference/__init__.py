@@ -2,12 +2,13 @@
 
 from .adam import adam
 from .cross_entropy import differentiable_loss, loss_backward, loss_forward
-from .divergence import divergence_backward, divergence_forward
+from .divergence import differentiable_divergence, divergence_backward, divergence_forward
 from .scores import differentiable_scores
 from .sums import sum_of_squares
 
 __all__ = [
     "adam",
+    "differentiable_divergence",
     "differentiable_loss",
     "differentiable_scores",
     "divergence_backward",

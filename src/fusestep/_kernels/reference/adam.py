@@ -1,4 +1,4 @@
-"""Adam as `contract` states it, a tensor at a time."""
+"""Adam as `contract` states it, a slice of a tensor at a time."""
 
 import math
 
@@ -44,4 +44,3 @@ def adam(
             update.store_weight(w - decrement)
         if spec.write_delta:
             update.store(update.tensors.grad, -decrement)
-        update.count_step()

@@ -1,6 +1,7 @@
 """Cross-entropy as `contract` states it. Inside this module the classes are on the last axis."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from ..._torch import in_torch_func
 from ..contract import ExtraGradient, LossInputs, LossOutputs, LossSpec, working_dtype
 from ..labels import assert_on_device, bad_labels, can_be_read, label_error
 from ..tensors.memory import may_overlap
+from .slices import RowSlices
 from .softmax import Softmax, depth_below, softmax_of, times, transform_slope, transformed
 from .sums import sum_all, sum_last
 
@@ -21,22 +23,26 @@ class _Target(NamedTuple):
     share: Tensor  # of the mean's divisor
 
 
-def _classes_last(inputs: LossInputs, spec: LossSpec) -> Tensor:
-    return inputs.logits.movedim(spec.dim, -1).to(working_dtype(inputs.logits.dtype))
+def _widened(inputs: LossInputs) -> Tensor:
+    return inputs.logits.to(working_dtype(inputs.logits.dtype))
 
 
-def _transform(inputs: LossInputs, spec: LossSpec) -> Tensor:
-    return transformed(_classes_last(inputs, spec), spec)
+def _classes_last(inputs: LossInputs, spec: LossSpec) -> LossInputs:
+    return RowSlices(inputs, spec.dim).inputs(())
 
 
-def check_labels(labels: Tensor, live: Tensor, classes: int, spec: LossSpec) -> None:
+def check_labels(inputs: LossInputs, spec: LossSpec) -> None:
+    if inputs.target.is_floating_point():
+        return
+    labels = inputs.target.reshape(inputs.logits.movedim(spec.dim, -1).shape[:-1])
+    classes = spec.total_classes or inputs.logits.shape[spec.dim]
     if in_torch_func():
         # vmap allows no branch on a value, but indexing checks its bounds.
-        index = torch.where(live, labels, 0).reshape(-1)
-        torch.zeros(1, device=labels.device).expand(classes).gather(0, index)
+        index = labels if spec.ignore_index is None else labels * (labels != spec.ignore_index)
+        torch.zeros(1, device=labels.device).expand(classes).gather(0, index.reshape(-1))
     elif not can_be_read(labels):
         assert_on_device(~bad_labels(labels, classes, spec.ignore_index).any())
-    elif error := label_error(labels.squeeze(-1), classes, spec.ignore_index):
+    elif error := label_error(labels, classes, spec.ignore_index):
         raise error
 
 
@@ -56,12 +62,11 @@ def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
     if inputs.class_weight is not None:
         c = inputs.class_weight[spec.first_class : spec.first_class + classes]
     if inputs.target.is_floating_point():
-        t = inputs.target.movedim(spec.dim, -1).to(z.dtype)
+        t = inputs.target.to(z.dtype)
         q = c * (spec.target_scale * t + spec.target_shift(classes))
         return _Target(q, torch.zeros_like(z), live, weight, weight)
 
     labels = inputs.target.reshape(rows)
-    check_labels(labels, live, spec.total_classes or classes, spec)
     is_label = torch.arange(classes, device=z.device) + spec.first_class == labels
     one_hot = c * (is_label & live).to(z.dtype)
     spread = (c * spec.target_shift(classes) * ones).expand(z.shape)
@@ -69,9 +74,7 @@ def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
     return _Target(spread, spec.target_scale * one_hot, live, weight, share)
 
 
-def _reduce(
-    softmax: Softmax, target: _Target, spec: LossSpec, normalizer: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+def _row_losses(softmax: Softmax, target: _Target, spec: LossSpec) -> Tensor:
     q = target.spread + target.own
     losses = -sum_last(times(q, softmax.log_prob))
     if spec.z_loss:
@@ -79,23 +82,31 @@ def _reduce(
     if spec.unit_mass:  # adds 0, and makes autograd agree with m = 1
         losses = losses + (1 - sum_last(q)) * (softmax.logsumexp - softmax.logsumexp.detach())
     losses = torch.where(target.live, target.weight, 0) * torch.where(target.live, losses, 0)
+    return losses.squeeze(-1)
+
+
+def _reduce(
+    losses: Tensor, shares: Tensor, spec: LossSpec, normalizer: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     if spec.reduction == "none":
-        return losses.squeeze(-1).clone(memory_format=torch.contiguous_format), None
+        return losses.clone(memory_format=torch.contiguous_format), None
     if spec.reduction == "sum":
         return sum_all(losses).to(losses.dtype), None
-    divisor = sum_all(target.share) if normalizer is None else normalizer.clone()
+    divisor = sum_all(shares) if normalizer is None else normalizer.clone()
     return (sum_all(losses) / divisor).to(losses.dtype), divisor.to(losses.dtype)
 
 
 def differentiable_loss(inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None) -> Tensor:
     """The loss alone, for autograd to differentiate to any order, in any of its inputs."""
     softmax = differentiable_softmax(inputs, spec)
-    return _reduce(softmax, _target(inputs, spec, softmax.depth), spec, normalizer)[0]
+    target = _target(_classes_last(inputs, spec), spec, softmax.depth)
+    return _reduce(_row_losses(softmax, target, spec), target.share, spec, normalizer)[0]
 
 
 def differentiable_softmax(inputs: LossInputs, spec: LossSpec) -> Softmax:
     """With the classes last. Ignored rows are taken as zeros."""
-    x = _classes_last(inputs, spec)
+    check_labels(inputs, spec)
+    x = _widened(_classes_last(inputs, spec))
     # Cleared before any arithmetic, or an ignored row's NaN would come back as 0 * NaN.
     cleared = torch.where(live_rows_of(inputs, spec, x), x, 0)
     return softmax_of(transformed(cleared, spec), spec.floor)
@@ -109,23 +120,34 @@ def loss_forward(
     stats: bool = False,
     log_prob: bool = False,
 ) -> LossOutputs:
-    z = _transform(inputs, spec)
+    check_labels(inputs, spec)
+    slices, results = RowSlices(inputs, spec.dim), []
+    log_probs = torch.empty_like(inputs.logits) if log_prob else None
+    for index in slices:
+        out = None if log_probs is None else slices.of_logits(log_probs, index)
+        results.append(_forward_rows(slices.inputs(index), spec, stats, out))
+    losses, shares, top, rest, spread, *found_stats = map(slices.joined, zip(*results, strict=True))
+    loss, divisor = _reduce(losses, shares, spec, normalizer)
+    saved = torch.stack([x.reshape(-1) for x in (top, rest, spread)])
+    entropy, argmax = found_stats if stats else (None, None)
+    return LossOutputs(loss, saved, divisor, entropy, argmax, log_probs)
+
+
+def _forward_rows(
+    inputs: LossInputs, spec: LossSpec, stats: bool, log_probs: Tensor | None
+) -> list[Tensor]:
+    z = transformed(_widened(inputs), spec)
     softmax, target = softmax_of(z, spec.floor), _target(inputs, spec, z)
-    loss, divisor = _reduce(softmax, target, spec, normalizer)
-    saved = torch.stack(
-        [x.reshape(-1) for x in (*(softmax.top, softmax.rest), sum_last(target.spread))]
-    )
-    outputs = LossOutputs(loss, saved, divisor)
+    if log_probs is not None:
+        log_probs.copy_(softmax.log_prob)
+    results = [_row_losses(softmax, target, spec), target.share]
+    results += softmax.top, softmax.rest, sum_last(target.spread)
     if stats:
-        entropy = softmax.entropy.squeeze(-1)
         # A softcap keeps the order, but would round distinct logits to a tie.
-        uncapped = _transform(inputs, spec._replace(softcap=None))
-        argmax = uncapped.argmax(-1) if z.shape[-1] else torch.zeros_like(entropy).long()
-        outputs = outputs._replace(entropy=entropy.contiguous(), argmax=argmax.contiguous())
-    if log_prob:
-        result = torch.empty_like(inputs.logits).copy_(softmax.log_prob.movedim(-1, spec.dim))
-        outputs = outputs._replace(log_prob=result)
-    return outputs
+        uncapped = transformed(_widened(inputs), spec._replace(softcap=None))
+        argmax = uncapped.argmax(-1) if z.shape[-1] else torch.zeros_like(softmax.top).long()
+        results += softmax.entropy, argmax
+    return results
 
 
 def loss_backward(
@@ -138,13 +160,26 @@ def loss_backward(
     inplace: bool = False,
     extra: ExtraGradient | None = None,
 ) -> Tensor:
-    z = _transform(inputs, spec)
+    slices, grad = RowSlices(inputs, spec.dim), gradient_memory(inputs, inplace)
+    if saved is None:  # the logits are log-probabilities, and no forward has seen these labels
+        check_labels(inputs, spec)
+        saved = upstream.new_zeros((3, math.prod(slices.shape)))
+    if upstream.numel() == 1:
+        upstream = upstream.view(()).expand(slices.shape)
+    for index in slices:
+        per_row = (upstream, *saved, *(extra or (None, None)))
+        numbers = [None if x is None else slices.of_rows(x, index) for x in per_row]
+        part = _backward_rows(slices.inputs(index), spec, divisor, numbers)
+        slices.of_logits(grad, index).copy_(part)
+    return grad
+
+
+def _backward_rows(
+    inputs: LossInputs, spec: LossSpec, divisor: Tensor | None, numbers: list[Any]
+) -> Tensor:
+    upstream, top, rest, spread, level, tilt = numbers
+    z = transformed(_widened(inputs), spec)
     target = _target(inputs, spec, z)
-    rows = target.live.shape
-    if saved is None:
-        top = rest = spread = torch.zeros_like(target.weight)
-    else:
-        top, rest, spread = (row.view(rows) for row in saved)
     softmax = Softmax(top, rest, depth_below(z, top, spec.floor))
     own = sum_last(target.own)
     others = 1 - own if spec.unit_mass else spread  # m - own
@@ -157,16 +192,16 @@ def loss_backward(
     confident += (own - target.own) + (others - target.spread) + z_loss_slope
     grad = torch.where(p > 0.5, confident, plain)
 
-    factor = target.weight * (upstream.view(()) if upstream.numel() == 1 else upstream.view(rows))
+    factor = target.weight * upstream
     grad *= factor if divisor is None else factor / divisor
-    if extra is not None:
-        grad += p * extra.level.view(rows)
-        if extra.tilt is not None:
-            grad += times(p, softmax.depth) * extra.tilt.view(rows)
-    grad *= transform_slope(_classes_last(inputs, spec), spec)
-    return stored_gradient(torch.where(target.live, grad, 0).movedim(-1, spec.dim), inputs, inplace)
+    if level is not None:
+        grad += p * level
+    if tilt is not None:
+        grad += times(p, softmax.depth) * tilt
+    grad *= transform_slope(_widened(inputs), spec)
+    return torch.where(target.live, grad, 0)
 
 
-def stored_gradient(grad: Tensor, inputs: LossInputs, inplace: bool) -> Tensor:
+def gradient_memory(inputs: LossInputs, inplace: bool) -> Tensor:
     reuse = inplace and not may_overlap(inputs.logits)
-    return (inputs.logits if reuse else torch.empty_like(inputs.logits)).copy_(grad)
+    return inputs.logits if reuse else torch.empty_like(inputs.logits)

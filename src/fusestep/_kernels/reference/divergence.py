@@ -1,6 +1,6 @@
-"""The divergence as `DivergenceSpec` states it. Autograd can differentiate forward to any order."""
+"""The divergence as `DivergenceSpec` states it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from ..contract import (
     working_dtype,
 )
 from ..series import EXP_GAP, UNDERFLOW
-from .cross_entropy import stored_gradient
+from .cross_entropy import gradient_memory
+from .slices import RowSlices
 from .softmax import Softmax, gradient_only, softmax_of, transform_slope, transformed
 from .sums import sum_last
 
@@ -110,6 +111,14 @@ def _log_near_one(less_one: Tensor, otherwise: Tensor) -> Tensor:
 
 
 def divergence_forward(inputs: LossInputs, spec: DivergenceSpec) -> DivergenceOutputs:
+    slices = RowSlices(inputs, -1)
+    parts = [differentiable_divergence(slices.inputs(index), spec) for index in slices]
+    values, entropies, saved = zip(*parts, strict=True)
+    return DivergenceOutputs(slices.joined(values), slices.joined(entropies), torch.cat(saved, 1))
+
+
+def differentiable_divergence(inputs: LossInputs, spec: DivergenceSpec) -> DivergenceOutputs:
+    """On all the rows at once. Autograd can differentiate it to any order."""
     student, teacher, live = _sides(inputs, spec)
     term, pull, difference = _classes(student, teacher, spec)
     value = sum_last(term) - spec.curvature / 2 * sum_last(difference).square()
@@ -138,14 +147,22 @@ def divergence_backward(
     *,
     inplace: bool = False,
 ) -> Tensor:
+    slices, grad = RowSlices(inputs, -1), gradient_memory(inputs, inplace)
+    for index in slices:
+        row = DivergenceRow(*(slices.of_rows(numbers, index) for numbers in saved))
+        part = _backward_rows(slices.inputs(index), spec, row, slices.of_rows(upstream, index))
+        grad[index] = part
+    return grad
+
+
+def _backward_rows(inputs: LossInputs, spec: DivergenceSpec, row: Any, upstream: Tensor) -> Tensor:
     student, teacher, live = _sides(inputs, spec)
-    row, pull = DivergenceRow(*saved.view(-1, *live.shape)), _classes(student, teacher, spec).pull
-    rest = row.student_rest
+    pull, rest = _classes(student, teacher, spec).pull, row.student_rest
     # At the top of a confident row, the plain form would cancel.
     at_top = (pull * rest - row.pull_below) / (1 + rest)
     grad = torch.where(
         (student.softmax.depth == 0) & (rest < 0.5), at_top, pull - student.p * row.pull
     )
-    grad *= upstream.view(live.shape) * spec.gradient_scale
+    grad *= upstream * spec.gradient_scale
     grad *= transform_slope(inputs.logits.to(grad.dtype), spec.student)
-    return stored_gradient(torch.where(live, grad, 0), inputs, inplace)
+    return torch.where(live, grad, 0)

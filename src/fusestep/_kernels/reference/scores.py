@@ -17,8 +17,8 @@ def differentiable_scores(
     """Those fields of `fusestep.Scores` that are not None."""
     inputs, labels, classes = LossInputs(logits, target), target.unsqueeze(-1), logits.shape[-1]
     live = live_rows_of(inputs, spec, logits)
-    check_labels(labels, live, classes, spec)
     if classes == 0:  # so every row is ignored, but `gather` still needs something to read
+        check_labels(inputs, spec)
         return differentiable_scores(F.pad(logits, (0, 1)), target, ids, spec, moments)
     softmax = differentiable_softmax(inputs, spec)
 

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..contract import MOMENTS, UpdateBatch, UpdateEntry, UpdateTensors, working_dtype
+from ..contract import BLOCK, MOMENTS, UpdateBatch, UpdateEntry, UpdateTensors, working_dtype
 from ..noise import noise_bits, noise_key
+from ..tensors.memory import is_wrapper
 from .packing import decode, encode, join_weight, split_weight
+from .slices import boxes, slice_size
 from .sums import widest_dtype
 
 
@@ -111,10 +113,6 @@ class StoredUpdate:
             self.store(self.tensors.scales[..., self._moments.index(role)], scales)
         self.store(getattr(self.tensors, role), moment, noise)
 
-    def count_step(self) -> None:
-        if self.tensors.step is not None:
-            self.store(self.tensors.step, self.step)
-
     def store(self, into: Tensor, x: Tensor, noise: Tensor | None = None) -> None:
         if noise is not None and into.dtype is torch.bfloat16:
             truncated = ((x.float().view(torch.int32) + noise) & -0x10000).view(torch.float32)
@@ -125,5 +123,32 @@ class StoredUpdate:
 def stored_updates(
     batch: UpdateBatch, skip: Tensor | None, seed: int | None, step: int | None = None
 ) -> Iterator[StoredUpdate]:
-    for tensors, entry in zip(batch.updates(), batch.table.tolist(), strict=True):
-        yield StoredUpdate(tensors, UpdateEntry(*entry), skip, seed, step)
+    """Each update, a slice at a time. Its step is counted once the last has been dealt with."""
+    entries = list(map(UpdateEntry._make, batch.table.tolist()))
+    most = slice_size(max(entry.numel for entry in entries))
+    for tensors, entry in zip(batch.updates(), entries, strict=True):
+        for part in _slices(tensors, entry, most):
+            update = StoredUpdate(*part, skip, seed, step)
+            yield update
+        if tensors.step is not None:
+            update.store(tensors.step, update.step)
+
+
+def _slices(
+    tensors: UpdateTensors, entry: UpdateEntry, most: int
+) -> Iterator[tuple[UpdateTensors, UpdateEntry]]:
+    """Runs of whole blocks. A wrapper's memory is not ours to cut up."""
+    *elementwise, scales, step = tensors
+    if entry.numel <= most or any(is_wrapper(t) for t in elementwise if t is not None):
+        yield tensors, entry
+        return
+    width = entry.numel if scales is None else entry.width
+    shape, blocks_a_row = (entry.numel // width, width), -(-width // BLOCK)
+    for rows, blocks in boxes((shape[0], blocks_a_row), most // BLOCK):
+        box = rows, slice(blocks.start * BLOCK, blocks.stop * BLOCK)
+        parts = [t if t is None else t.as_strided(shape, (width, 1))[box] for t in elementwise]
+        parts.append(
+            None if scales is None else scales.view(shape[0], blocks_a_row, -1)[rows, blocks]
+        )
+        first = entry.first_element + rows.start * width + blocks.start * BLOCK
+        yield UpdateTensors._make((*parts, step)), entry._replace(first_element=first)

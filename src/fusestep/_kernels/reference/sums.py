@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..tensors.memory import is_wrapper
+from .slices import boxes, slice_size
+
 _RUN = 1 << 14
 _HAVE_FLOAT64 = ("cpu", "cuda")
 
@@ -37,9 +40,17 @@ def sum_all(x: Tensor) -> Tensor:
     return sum_last(x.reshape(-1).to(widest_dtype(x.device))).squeeze(0)
 
 
+def _slices(tensor: Tensor, most: int) -> list[Tensor]:
+    if tensor.numel() <= most or is_wrapper(tensor):
+        return [tensor]
+    return [tensor[box] for box in boxes(tensor.shape, most)]
+
+
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     wide = widest_dtype(tensors[0].device)
-    total = sum_all(torch.stack([sum_all(tensor.to(wide).square()) for tensor in tensors]))
+    most = slice_size(max(tensor.numel() for tensor in tensors))
+    parts = [part for tensor in tensors for part in _slices(tensor, most)]
+    total = sum_all(torch.stack([sum_all(part.to(wide).square()) for part in parts]))
     plain = torch.empty((), dtype=wide, device=total.device)  # even if the tensors are wrappers
     plain.copy_(total)
     return plain

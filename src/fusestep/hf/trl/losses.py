@@ -120,4 +120,4 @@ def generalized_jsd(
 
 def _gemm_dtype(hidden: Tensor) -> torch.dtype:
     """TRL casts the head to the hidden state's dtype: FSDP2 may hand it a float32 master."""
-    return default_gemm_dtype(hidden.dtype, hidden.dtype, hidden.device.type)
+    return default_gemm_dtype(hidden.dtype, hidden.dtype, hidden.device)

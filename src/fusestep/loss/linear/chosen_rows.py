@@ -31,7 +31,8 @@ def choose_rows(live: Tensor | None, rows: int, device: torch.device, may_skip: 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy on the device, for which the host does not wait."""
     if tensor.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
-        tensor = tensor.pin_memory()  # or a large copy would wait for the device
+        # Pinned, or a large copy would wait for the device. An expanded tensor cannot be pinned.
+        tensor = tensor.contiguous().pin_memory()
     # A copy to the host must be awaited, since the host reads it next.
     return tensor.to(device, non_blocking=device.type != "cpu")
 

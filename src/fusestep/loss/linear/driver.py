@@ -6,6 +6,7 @@ takes three GEMMs in all. If it keeps nothing, backward computes the logits a se
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress, zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,7 +15,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._kernels import backend_for, reference
 from ..._kernels.contract import working_dtype
+from ..._kernels.reference.slices import temporary_bytes
 from ..._kernels.tensors.memory import readable
 from ..._torch import process_group
 from ..autograd import scaled_gradients
@@ -197,12 +200,21 @@ class Chunked(Loss, Generic[Row]):
             size = max(chosen.total, 1)
         else:
             needs = [h.scratch(self.widest_shard or h.classes, h is heads[0]) for h in heads]
-            size = rows_a_chunk(chosen.total, needs, budget, self.max_scratch_bytes is not None)
+            temporaries = partial(self._temporary_bytes, heads[0])
+            is_strict = self.max_scratch_bytes is not None
+            size = rows_a_chunk(chosen.total, needs, temporaries, budget, is_strict)
         chunks, is_filled = -(-chosen.total // size), bool(kept_logits) and any(wanted)
         for head, kept in zip_longest(heads, kept_logits):
             head_wanted = wanted if head is heads[0] else _NO_GRADIENTS
             head.allocate(min(size, chosen.total), chunks, head_wanted, kept, is_filled)
         return heads, size
+
+    def _temporary_bytes(self, head: Projection, rows: int) -> int:
+        """Kernels have none."""
+        if backend_for(head.weight.device) is not reference:
+            return 0
+        classes = self.widest_shard or head.classes
+        return self.row_loss.heads * temporary_bytes(rows, classes, head.real)
 
     def _run_chunks(
         self,

@@ -15,15 +15,24 @@ HAS_BFLOAT16_HARDWARE = torch.backends.mkldnn.is_available() and any(
 )
 
 
-def default_gemm_dtype(hidden: torch.dtype, weight: torch.dtype, device: str) -> torch.dtype:
+@torch.compiler.assume_constant_result
+def _has_gemms(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device has hardware for GEMMs of a 16-bit dtype."""
+    if device.type == "cuda":  # `is_bf16_supported` is true on a T4 too, which only emulates it
+        return dtype is torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and dtype is torch.bfloat16 and HAS_BFLOAT16_HARDWARE
+
+
+def default_gemm_dtype(
+    hidden: torch.dtype, weight: torch.dtype, device: torch.device
+) -> torch.dtype:
     """What torch's own GEMM would take, if the device is quick at that; or else a wide one."""
     dtype = torch.promote_types(hidden, weight)
-    if device not in ("cpu", "cuda"):
+    if device.type not in ("cpu", "cuda") or dtype is torch.float64:
         return working_dtype(dtype)
-    if torch.is_autocast_enabled(device) and dtype is not torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-    quick = device == "cuda" or (dtype is torch.bfloat16 and HAS_BFLOAT16_HARDWARE)
-    return dtype if quick else working_dtype(dtype)
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    return dtype if dtype.itemsize == 2 and _has_gemms(dtype, device) else working_dtype(dtype)
 
 
 def rounds_products(dtype: torch.dtype, device: torch.device) -> bool:
@@ -38,7 +47,7 @@ def alignment(device: torch.device) -> int:
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: int) -> None:
     """out = a @ b + add * out, rounded once, to the dtype of `out`."""
-    if a.dtype is out.dtype or not a.is_cuda:
+    if a.dtype is out.dtype or not (a.is_cuda and _has_gemms(a.dtype, a.device)):
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=add)
     else:
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=add, out=out)

@@ -1,6 +1,7 @@
 """One head's logits and gradients, a chunk of rows at a time, within a budget of scratch memory."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -215,8 +216,17 @@ def scratch_budget(max_scratch_bytes: int | None, device: torch.device) -> int:
     return max_scratch_bytes or DEFAULT_SCRATCH.get(device.type, DEFAULT_DEVICE_SCRATCH)
 
 
-def rows_a_chunk(rows: int, needs: Sequence[Scratch], budget: int, strict: bool) -> int:
-    """As few chunks as the budget allows, and even ones."""
+def rows_a_chunk(
+    rows: int,
+    needs: Sequence[Scratch],
+    temporaries: Callable[[int], int],
+    budget: int,
+    strict: bool,
+) -> int:
+    """As few chunks as the budget allows, and even ones.
+
+    `temporaries` gives the bytes that the row loss itself takes, on a chunk of so many rows.
+    """
     fixed, per_row, summing = map(sum, zip(*needs, strict=True))
     if fixed + max(rows, 1) * per_row > budget:
         fixed += summing
@@ -226,5 +236,8 @@ def rows_a_chunk(rows: int, needs: Sequence[Scratch], budget: int, strict: bool)
             f"max_scratch_bytes is {budget}: expected at least {fixed + per_row}, "
             "which one row of logits takes"
         )
+    most = bisect_right(
+        range(1, most + 1), budget - fixed, key=lambda n: n * per_row + temporaries(n)
+    )
     chunks = max(1, -(-rows // max(most, 1)))
     return max(1, -(-rows // chunks))

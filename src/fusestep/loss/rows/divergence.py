@@ -56,7 +56,7 @@ class Divergence(RowLoss):
         return [backend.divergence_backward(inputs, self.spec, saved, upstream, inplace=inplace)]
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
-        out = reference.divergence_forward(self._with_weights(tensors), self.spec)
+        out = reference.differentiable_divergence(self._with_weights(tensors), self.spec)
         return [self.reduce(out.divergence, tensors), out.entropy]
 
     def live_rows(self, tensors: Tensors) -> Tensor | None:

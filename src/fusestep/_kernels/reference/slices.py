@@ -1,0 +1,71 @@
+"""Cuts the reference's work into slices. On whole tensors, its temporaries would dwarf torch's."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..contract import LossInputs
+
+SLICES = 32
+LEAST_SLICE = 1 << 16  # elements: smaller ones would cost more in launches than they save
+# The most tensors of a slice's size that a loss holds at once, for each set of logits.
+TEMPORARIES = 16
+
+Index = tuple[slice, ...]
+
+
+def slice_size(elements: int) -> int:
+    return max(LEAST_SLICE, elements // SLICES)
+
+
+def rows_a_slice(rows: int, classes: int) -> int:
+    return max(1, min(rows, slice_size(rows * classes) // max(classes, 1)))
+
+
+def temporary_bytes(rows: int, classes: int, dtype: torch.dtype) -> int:
+    """An upper bound, for one set of logits and this working dtype."""
+    return TEMPORARIES * rows_a_slice(rows, classes) * classes * dtype.itemsize
+
+
+def boxes(shape: Sequence[int], most: int) -> Iterator[Index]:
+    """Consecutive runs, in C order, of up to `most` elements of an array of this shape."""
+    lengths = [max(1, most // math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+    cuts = [
+        [slice(start, start + length) for start in range(0, size, length)]
+        for size, length in zip(shape, lengths, strict=True)
+    ]
+    return itertools.product(*cuts)
+
+
+class RowSlices:
+    """A loss's inputs, some rows at a time, with the classes on the last axis."""
+
+    def __init__(self, inputs: LossInputs, dim: int) -> None:
+        self._inputs, self._dim = inputs, dim
+        *self.shape, self._classes = inputs.logits.movedim(dim, -1).shape
+
+    def __iter__(self) -> Iterator[Index]:
+        if torch.compiler.is_compiling() or self._inputs.logits.numel() <= LEAST_SLICE:
+            return iter([()])
+        return boxes(self.shape, rows_a_slice(math.prod(self.shape), self._classes))
+
+    def inputs(self, index: Index) -> LossInputs:
+        logits, target, class_weight, row_weight = self._inputs
+        take = self.of_logits if target.is_floating_point() else self.of_rows
+        weights = None if row_weight is None else self.of_rows(row_weight, index)
+        return LossInputs(self.of_logits(logits, index), take(target, index), class_weight, weights)
+
+    def of_logits(self, tensor: Tensor, index: Index) -> Tensor:
+        """A view of a tensor that has the logits' shape."""
+        return tensor.movedim(self._dim, -1)[index]
+
+    def of_rows(self, tensor: Tensor, index: Index) -> Tensor:
+        """Of a tensor with a number a row. It gets an axis of length 1 for the classes."""
+        return tensor.reshape((*self.shape, 1))[index]
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """In the rows' shape, from each slice's numbers."""
+        return torch.cat([part.reshape(-1) for part in parts]).view(self.shape).detach()
