@@ -143,7 +143,7 @@ def run_python(code, *arguments, timeout=240, check=True, **environment):
     return done
 
 
-def peak_bytes(run):
+def torch_peak_bytes(run):
     """The most that torch holds during the call, beyond what it held before."""
     with torch.profiler.profile(profile_memory=True) as profile:
         run()

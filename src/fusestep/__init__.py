@@ -1,4 +1,4 @@
-"""Fused softmax losses and mixed-precision Adam for PyTorch."""
+"""Fused softmax losses and mixed-precision Adam and Muon for PyTorch."""
 
 import importlib
 from types import ModuleType
@@ -17,7 +17,7 @@ from .loss import (
     linear_log_probs,
     log_probs,
 )
-from .optim import Adam, AdamW
+from .optim import Adam, AdamW, Muon, muon_groups
 
 __version__ = "0.2.0"
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Head",
     "LinearCrossEntropyLoss",
     "LossStats",
+    "Muon",
     "Scores",
     "cross_entropy",
     "divergence",
@@ -34,6 +35,7 @@ __all__ = [
     "linear_divergence",
     "linear_log_probs",
     "log_probs",
+    "muon_groups",
     "release_buffers",
     "set_buffer_limit",
 ]

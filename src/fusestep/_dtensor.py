@@ -46,6 +46,14 @@ def _on_mesh(collective: Callable[[Any], Tensor], tensor: Any) -> Tensor:
     return collective(tensor.to(tensor.device_mesh.device_type)).to(tensor.device)
 
 
+def split_axes(tensor: Any) -> list[tuple[int, Any]]:
+    """The axes of its mesh along which ranks hold different parts, each with its placement."""
+    if not is_dtensor(tensor):
+        return []
+    placed = enumerate(tensor.placements)
+    return [(i, p) for i, p in placed if not p.is_replicate() and tensor.device_mesh.size(i) > 1]
+
+
 def whole(tensor: Any) -> Any:
     return _on_mesh(lambda t: t.full_tensor(), tensor) if is_dtensor(tensor) else tensor
 

@@ -25,7 +25,7 @@ from .loss import (
     log_probs,
 )
 from .loss.linear.gemms import PROCESSOR, default_gemm_dtype
-from .optim import AdamW
+from .optim import AdamW, Muon
 
 Pairs = list[tuple[Any, ...]]  # found; expected, in float64; and perhaps the relative error allowed
 CODE_STEP = 1 / 8  # of an 8-bit moment, which has 3 bits of mantissa
@@ -186,6 +186,31 @@ def _lean_adam() -> Pairs:
     return pairs
 
 
+def _muon(dtype: torch.dtype, **options: Any) -> Pairs:
+    """As `_lean_adam`. The weights start as small as a step, so that comparing them tests it."""
+    params, pairs = [torch.randn(shape).to(dtype) / 64 for shape in ((103, 41), (9, 9))], Pairs()
+    ours = Muon(params, 0.1, **options)
+    for _ in range(2):
+        states = [ours.full_precision_state(param) for param in params]
+        for param in params:
+            param.grad = torch.randn_like(param)
+        ours.step()
+        for param, state in zip(params, states, strict=True):
+            assert param.grad is not None
+            momentum = param.grad.double().lerp(state["momentum_buffer"].double(), 0.95)
+            x = param.grad.double().lerp(momentum, 0.95)
+            # The iteration acts on the singular values alone.
+            left, values, right = torch.linalg.svd(x / x.norm(), full_matrices=False)
+            for _ in range(5):
+                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            rate = 0.1 * math.sqrt(x.shape[0] / x.shape[1])
+            weight = 0.99 * state["master"].double() - rate * (left * values @ right)
+            found = ours.full_precision_state(param)
+            pairs.append((found["master"], weight, 2e-4 if param.is_cpu else 2e-2))
+            pairs.append((found["momentum_buffer"], momentum, *[CODE_STEP] * bool(options)))
+    return pairs
+
+
 def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
     kinds: dict[str, Callable[..., Pairs]] = {
         "cross-entropy, wide rows": functools.partial(_loss, shape=(5, 5003)),
@@ -205,6 +230,9 @@ def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
         for dtype in FLOAT_DTYPES if name in kinds else (torch.float32, torch.bfloat16):
             yield f"{name}, {str(dtype).removeprefix('torch.')}", functools.partial(check, dtype)
     yield "Adam, split master and 8-bit moments", _lean_adam
+    yield "Muon, float32", functools.partial(_muon, torch.float32)
+    lean = functools.partial(_muon, torch.bfloat16, weight_update="split", state_dtype="8bit")
+    yield "Muon, split master and 8-bit momentum", lean
 
 
 def _worst_share(pairs: Pairs) -> float:

@@ -35,6 +35,22 @@ def test_stepping_in_backward_and_resuming_change_no_bit(tmp_path, monkeypatch):
     assert len(early) == 5 * len(list(plain.model.parameters()))
 
 
+@pytest.mark.parametrize("kind", [fusestep.hf.Trainer, transformers.Trainer])
+def test_muon_takes_the_hidden_matrices_and_keeps_the_decay_groups(tmp_path, kind):
+    text, changes = f"algorithm=muon,amsgrad=true,{LEAN}", {"weight_decay": 0.3, "max_grad_norm": 1}
+    first = run(tmp_path, text, kind, adam_beta2=0.9, **changes)
+    optimizer, names = first.optimizer.optimizer, {p: n for n, p in first.model.named_parameters()}
+    hidden, tables, vectors = optimizer.param_groups
+    assert (hidden["algorithm"], hidden["adjust_lr_fn"]) == ("muon", "match_rms_adamw")
+    assert [names[param].split(".")[-2] for param in tables["params"]] == ["wte", "wpe"]
+    assert [group["weight_decay"] for group in (hidden, tables, vectors)] == [0.3, 0.3, 0]
+    assert (tables["betas"][1], tables["amsgrad"], hidden["eps"]) == (0.9, True, 1e-7)
+    assert [optimizer.state[param]["step"] for param in hidden["params"]] == [4] * 4
+    assert optimizer.grad_norm > 0
+    resumed = run(tmp_path / "b", text, kind, tmp_path / "checkpoint-3", adam_beta2=0.9, **changes)
+    torch.testing.assert_close(results(resumed)[1], results(first)[1], atol=0, rtol=0)
+
+
 def test_the_arguments_outrank_a_checkpoints_mode(tmp_path):
     run(tmp_path, None, transformers.Trainer)
     resumed = run(tmp_path, "state_dtype=8bit", transformers.Trainer, tmp_path / "checkpoint-3")
@@ -45,7 +61,7 @@ def test_the_arguments_outrank_a_checkpoints_mode(tmp_path):
 @pytest.mark.parametrize(
     ("optim_args", "changes", "message"),
     [
-        ("state_type=8bit", {}, "key 'state_type': expected one of weight_update, state_dtype"),
+        ("state_type=8bit", {}, "key 'state_type': expected one of algorithm, weight_update"),
         ("state_dtype=4bit", {}, "state_dtype='4bit': expected none or"),
         ("state_dtype", {}, "state_dtype=''"),
         ("seed=-1", {}, "a whole number"),

@@ -24,7 +24,12 @@ from fusestep._kernels.gpu.launch import compiler_options
 from tests.kernels.sass import Code, access_widths, disassemble
 
 HOT = ("forward_kernel", "backward_kernel", "adam_kernel", "squares_kernel")
-HOT += ("divergence_forward_kernel", "divergence_backward_kernel")
+HOT += (
+    "momentum_kernel",
+    "descend_kernel",
+    "divergence_forward_kernel",
+    "divergence_backward_kernel",
+)
 PASSES = {"divergence_forward_kernel": 2}  # over the inputs
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -72,6 +77,12 @@ def step(dtype, **options):
         optimizer.step()
 
 
+def muon_step(dtype, **options):
+    param = torch.zeros(64, 64, dtype=dtype)
+    param.grad = torch.zeros_like(param)
+    fusestep.Muon([param], **options).step()
+
+
 def step_with_float16_moments():
     grad, m, v, rounded = torch.zeros(4, 64, dtype=F16)
     options = {"weight_decay_mode": 1, "write_delta": True}
@@ -99,6 +110,7 @@ WITHIN_BUDGET = {
     "Adam, masters, clipped": lambda: step(BF16, max_grad_norm=1.0),
     "Adam, stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
     "Adam, split masters": lambda: step(BF16, weight_update="split"),
+    "Muon, 8-bit": lambda: muon_step(BF16, weight_update="stochastic", state_dtype="8bit"),
 }
 # Arithmetic may limit these, or the work that is done once a row. Each has its own count.
 PINNED = {
@@ -153,7 +165,7 @@ def compiled_by(run, capability):
         named = dict(zip(kernel.arg_names, arguments, strict=False), **options)
         launches.append(Launch(kernel.__name__, named, compiled))
 
-    for name in ("adam", "cross_entropy", "divergence"):
+    for name in ("updates", "cross_entropy", "divergence"):
         module = sys.modules[f"{gpu.__name__}.{name}"]
         module.launch = compile_only
         module.assert_on_device = lambda flag: None
@@ -183,10 +195,11 @@ def bytes_an_element(launch):
     arguments = launch.arguments
     if launch.name == "squares_kernel":
         return arguments["DTYPE"].itemsize
-    if launch.name == "adam_kernel":  # all but the gradient are read and written
+    if "DTYPES" in arguments:  # all but the gradient are read and written
         dtypes = arguments["DTYPES"]
         sizes = [dtype.itemsize for dtype in dtypes._replace(scales=None) if dtype is not None]
-        return 2 * sum(sizes) - dtypes.grad.itemsize
+        only_written = dtypes.weight.itemsize if launch.name == "momentum_kernel" else 0
+        return 2 * sum(sizes) - dtypes.grad.itemsize - only_written
     operands = (*arguments["inputs"][:2], arguments.get("out"))
     size = sum(t.itemsize for t in operands if t is not None and t.is_floating_point())
     return size * PASSES.get(launch.name, 1)

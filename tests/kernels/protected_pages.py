@@ -113,7 +113,16 @@ def run_post_training(fence, dtype, shape, step):
 
 def run_adam(fence, dtype, **options):
     params = [fence(torch.randn(size).to(dtype)) for size in (1, 15, 33, 32_769, (99, 43))]
-    optimizer = fusestep.AdamW(params, max_grad_norm=1.0, amsgrad=True, **options)
+    run_steps(fence, params, fusestep.AdamW(params, max_grad_norm=1.0, amsgrad=True, **options))
+
+
+def run_muon(fence, dtype, **options):
+    params = [fence(torch.randn(size).to(dtype)) for size in ((1, 1), (3, 11), (99, 43))]
+    with mock.patch.object(torch, "empty", lambda size, **kind: fence(torch.zeros(size, **kind))):
+        run_steps(fence, params, fusestep.Muon(params, **options))
+
+
+def run_steps(fence, params, optimizer):
     for param in params:
         param.grad = fence(torch.randn_like(param))
     optimizer.step()
@@ -153,5 +162,7 @@ def main(dtype):
         if dtype is torch.bfloat16:
             run_adam(fence, dtype, weight_update="stochastic", state_dtype=dtype)
             run_adam(fence, dtype, weight_update="split", state_dtype="8bit")
+            run_muon(fence, dtype, weight_update="split", state_dtype="8bit")
         if dtype is torch.float32:
             run_adam(fence, dtype, state_dtype="8bit")
+            run_muon(fence, dtype)

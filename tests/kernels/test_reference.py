@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fusestep
 from fusestep._kernels import labels, use_backend
 from fusestep._kernels.reference import slices
-from tests.helpers import peak_bytes
+from tests.helpers import torch_peak_bytes
 
 BF16, MIB = torch.bfloat16, 1 << 20
 
@@ -81,7 +81,7 @@ def test_a_bad_label_is_named_by_its_place_in_the_whole(monkeypatch):
 def test_a_loss_takes_no_more_memory_than_torchs(dtype):
     x, y = torch.randn(512, 4096).to(dtype).requires_grad_(), torch.randint(4096, (512,))
     ours, stock = (
-        peak_bytes(lambda f=f: torch.autograd.grad(f(x, y), x))
+        torch_peak_bytes(lambda f=f: torch.autograd.grad(f(x, y), x))
         for f in (fusestep.cross_entropy, F.cross_entropy)
     )
     assert ours <= stock
@@ -94,7 +94,7 @@ def test_an_8_bit_step_takes_no_more_memory_than_torchs():
     peaks = []
     for optimizer in fusestep.AdamW([param], **options), torch.optim.AdamW([param]):
         optimizer.step()
-        peaks.append(peak_bytes(optimizer.step))
+        peaks.append(torch_peak_bytes(optimizer.step))
     assert peaks[0] <= peaks[1]
 
 
@@ -109,4 +109,4 @@ def test_a_linear_loss_keeps_to_its_budget(loss):
         "scores": lambda: fusestep.linear_log_probs(x, head, y, **options).entropy.sum(),
         "divergence": lambda: fusestep.linear_divergence(x, head, x + 1, head, beta=0.5, **options),
     }[loss]
-    assert peak_bytes(lambda: compute().backward()) <= 4 * MIB
+    assert torch_peak_bytes(lambda: compute().backward()) <= 4 * MIB

@@ -11,7 +11,7 @@ from fusestep.bench.timing import Contender, peak_bytes
 from fusestep.loss.linear import driver, gemms
 from fusestep.loss.rows.cross_entropy import CrossEntropy
 from fusestep.loss.schema import flatten
-from tests.helpers import DTYPES, assert_ulps, peak_bytes, torch_loss, working
+from tests.helpers import DTYPES, assert_ulps, torch_loss, torch_peak_bytes, working
 from tests.loss.post_training import torch_divergence
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
@@ -177,7 +177,9 @@ def test_learned_sample_weights_and_torch_func():
 def test_scratch_stays_within_its_budget(rows, dtype, gemm_dtype, no_kept_buffers, monkeypatch):
     operands, y = problem((rows,), 64, 8000, dtype)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its workspace is not ours
-    peak = peak_bytes(lambda: ours(*operands, y, max_scratch_bytes=1 << 20, gemm_dtype=gemm_dtype))
+    peak = torch_peak_bytes(
+        lambda: ours(*operands, y, max_scratch_bytes=1 << 20, gemm_dtype=gemm_dtype)
+    )
     scratch = (peak - sum(4 * t.numel() for t in operands)) / 2**20
     assert scratch <= 1 and (scratch > 0.5 or rows < 600)
 

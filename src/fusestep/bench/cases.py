@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import bfloat16
 
-from .optimizers import adamw
+from .optimizers import adamw, muon
 from .post_training import distillation, linear_distillation, linear_scores, scores
 from .timing import Workload
 from .workloads import Setup, changing_loss, linear_loss, loss, onnxruntime_loss
@@ -65,6 +65,8 @@ CPU_CASES: Cases = {
     "adamw 64M bfloat16 split": partial(adamw, tensors=16, size=4_000_000, **_SPLIT),
     "adamw 64M bfloat16 8bit": partial(adamw, tensors=16, size=4_000_000, **_8BIT),
     "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),
+    "muon 4x384": partial(muon, layers=4, width=384),
+    "muon 4x768": partial(muon, layers=4, width=768),
 }
 GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
     "loss 16384x131072 bfloat16": partial(loss, shape=(16384, 131072), dtype=bfloat16),
@@ -77,6 +79,8 @@ GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
     "divergence 4096x131072 bfloat16": partial(
         distillation, rows=4096, classes=131072, dtype=bfloat16
     ),
+    "muon 12x768": partial(muon, layers=12, width=768),
+    "muon 4x4096": partial(muon, layers=4, width=4096),
     "loss 8192x32000": partial(loss, shape=(8192, 32000)),
     "loss 4096x33712 dense": partial(loss, shape=(4096, 33712), dense=True),
     "loss 4194304x17": partial(loss, shape=(4194304, 17)),

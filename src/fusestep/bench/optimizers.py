@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .._torch import copy_each
-from ..optim import AdamW
+from ..loss.linear.gemms import default_gemm_dtype
+from ..optim import AdamW, Muon
+from ..optim.muon.newton_schulz import gemm_dtype
 from .timing import OURS, Contender, Workload
 from .workloads import Setup, memory_bound
 
@@ -98,3 +100,41 @@ def adamw(
     workload = memory_bound(contenders, moved * updated, held * tensors * size)
     workload.tolerance = 1e-5 if dtype is torch.float32 else 1e-2
     return workload
+
+
+def _plain_muon(params: list[Any], lr: float) -> Contender:
+    """The usual iteration in float32, with torch's defaults."""
+    buffers = [torch.zeros_like(param) for param in params]
+
+    def run() -> list[Tensor]:
+        for param, buffer in zip(params, buffers, strict=True):
+            rows, columns = param.shape
+            x = param.grad.lerp(buffer.lerp_(param.grad, 0.05), 0.95)
+            x = x.T if rows > columns else x
+            x /= x.norm().clamp(min=1e-7)
+            for _ in range(5):
+                gram = x @ x.T
+                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            rate = lr * max(1, rows / columns) ** 0.5
+            param.mul_(1 - 0.1 * lr).sub_(x.T if rows > columns else x, alpha=rate)
+        return [params[0], params[-1]]
+
+    return Contender(run)
+
+
+def muon(setup: Setup, layers: int, width: int) -> Workload:
+    """The matrices of GPT-2's layers. The floor is the two long GEMMs that each one must take."""
+    width, lr = setup.scaled(width // 8) * 8, 1e-3
+    shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * layers
+    ours = [torch.randn(shape) * lr / width for shape in shapes]
+    for param in ours:
+        param.grad = torch.randn_like(param)
+    contenders = {OURS: _stepping(Muon(ours, lr), ours), "float32": _plain_muon(_copies(ours), lr)}
+    # Without bfloat16 hardware, one step of torch's would take minutes.
+    if default_gemm_dtype(torch.bfloat16, torch.bfloat16, ours[0].device) is torch.bfloat16:
+        theirs = _copies(ours)
+        contenders["torch"] = _stepping(torch.optim.Muon(theirs, lr), theirs)
+    dtype = gemm_dtype(torch.float32, ours[0].device)
+    wide = [torch.ones(sorted(shape), dtype=dtype) / width for shape in shapes]
+    tolerance = 5e-2 if "torch" in contenders or dtype.itemsize == 2 else 1e-3
+    return Workload(contenders, lambda: [x @ x.T @ x for x in wide], tolerance=tolerance)

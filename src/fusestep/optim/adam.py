@@ -1,6 +1,5 @@
-"""`Adam` and `AdamW`."""
+"""`Adam` and `AdamW`. The functions also serve the AdamW groups of `Muon`."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,15 +10,42 @@ from .._kernels.contract import AdamSpec
 from .._kernels.updates.launches import Launch
 from .base import FusedOptimizer
 from .moments import Algorithm, Moment
-from .options import Group, require_number
-
-# A schedule that runs past its end leaves a rate a little below 0, and torch steps with it.
-LOWEST_SCHEDULED = math.nextafter(-1, 0)
+from .options import Group, check_rates, require_number
 
 _MOMENTS = Moment("exp_avg", "first_moment"), Moment("exp_avg_sq", "second_moment")
 _PEAK = Moment("max_exp_avg_sq", "peak_moment")
 _ADAM = Algorithm("Adam", _MOMENTS, optional=(_PEAK,))
 _AMSGRAD = Algorithm("Adam", (*_MOMENTS, _PEAK), optional=(_PEAK,))
+
+
+def check_options(group: Group, *, new: bool) -> None:
+    check_rates(group, new=new)
+    if len(group["betas"]) != 2:
+        raise ValueError(f"betas is {group['betas']!r}: expected two numbers")
+    for name, beta in zip(("betas[0]", "betas[1]"), group["betas"], strict=True):
+        require_number(name, beta, 0, 1, "a number in [0, 1)")
+    if group["differentiable"]:
+        raise ValueError("differentiable=True is not supported: the fused step has no derivative")
+
+
+def algorithm(group: Group) -> Algorithm:
+    return _AMSGRAD if group["amsgrad"] else _ADAM
+
+
+def update(group: Group, launch: Launch, seed: int | None) -> None:
+    decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
+    spec = AdamSpec(
+        lr=group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"]),
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        eps=float(group["eps"]),
+        weight_decay=decay if decoupled else 0.0,
+        l2=0.0 if decoupled else decay,
+        maximize=bool(group["maximize"]),
+        seed=seed,
+        follow_rounded=True,
+    )
+    launch.backend.adam(launch.batch, spec, launch.grad_factor, launch.skip)
 
 
 class Adam(FusedOptimizer):
@@ -96,35 +122,13 @@ class Adam(FusedOptimizer):
         super().__init__(params, defaults)
 
     def _check_options(self, group: Group, *, new: bool) -> None:
-        scheduled = 0 if new else LOWEST_SCHEDULED
-        for name, lowest in (("lr", scheduled), ("weight_decay", scheduled), ("eps", 0)):
-            require_number(name, group[name], lowest, math.inf, "a finite number, at least 0")
-        if len(group["betas"]) != 2:
-            raise ValueError(f"betas is {group['betas']!r}: expected two numbers")
-        for name, beta in zip(("betas[0]", "betas[1]"), group["betas"], strict=True):
-            require_number(name, beta, 0, 1, "a number in [0, 1)")
-        if group["differentiable"]:
-            raise ValueError(
-                "differentiable=True is not supported: the fused step has no derivative"
-            )
+        check_options(group, new=new)
 
     def _algorithm(self, group: Group) -> Algorithm:
-        return _AMSGRAD if group["amsgrad"] else _ADAM
+        return algorithm(group)
 
     def _update(self, group: Group, launch: Launch, seed: int | None) -> None:
-        decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
-        spec = AdamSpec(
-            lr=group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"]),
-            beta1=float(group["betas"][0]),
-            beta2=float(group["betas"][1]),
-            eps=float(group["eps"]),
-            weight_decay=decay if decoupled else 0.0,
-            l2=0.0 if decoupled else decay,
-            maximize=bool(group["maximize"]),
-            seed=seed,
-            follow_rounded=True,
-        )
-        launch.backend.adam(launch.batch, spec, launch.grad_factor, launch.skip)
+        update(group, launch, seed)
 
 
 class AdamW(Adam):

@@ -29,7 +29,7 @@ from .options import (
 )
 from .state_tensors import State
 from .storage import Storage
-from .work import Work, checked_gradients
+from .work import Run, Work, checked_gradients
 
 
 class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
@@ -49,6 +49,14 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
     def _update(self, group: Group, launch: Launch, seed: int | None) -> None:
         """Update a batch of the group's parameters. With a `seed`, it must round at random."""
         raise NotImplementedError
+
+    def _update_run(self, group: Group, run: Run, decision: StepDecision, seed: int | None) -> None:
+        """An algorithm that needs whole parameters, and not their elements alone, replaces this."""
+        for launch in launches(run.updates, decision.grad_factor, decision.skip, chosen=run.rows):
+            self._update(group, launch, seed)
+
+    def _check_parameter(self, group: Group, name: str, param: Tensor) -> None:
+        self._storage(group).check_parameter(name, param)
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {**plain_options(defaults), VERSION_KEY: FORMAT_VERSION}
@@ -107,8 +115,9 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             shared_max_grad_norm([group])
             for index, param in enumerate(group["params"]):
                 if param.requires_grad:
-                    name = f"parameter {index} of group {len(self.param_groups) - 1}"
-                    self._storage(group).check_parameter(name, param)
+                    place = f"{index} of group {len(self.param_groups) - 1}"
+                    label = group["param_names"][index] if "param_names" in group else place
+                    self._check_parameter(group, f"parameter {label}", param)
         except Exception:
             self.param_groups.pop()
             raise
@@ -197,14 +206,13 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             stored = self.state.setdefault(param, {})
             stored.clear()
             stored.update(state)
-        for index, updates, rows in work.by_group():
-            group, seed = self.param_groups[index], None
+        for run in work.runs():
+            group, seed = self.param_groups[run.group], None
             if self._storage(group).rounds_at_random:
                 seed = signed_seed(
                     self.defaults["seed"] if group["seed"] is None else group["seed"]
                 )
-            for launch in launches(updates, decision.grad_factor, decision.skip, chosen=rows):
-                self._update(group, launch, seed)
+            self._update_run(group, run, decision, seed)
         work.finish()
 
     @torch.no_grad()

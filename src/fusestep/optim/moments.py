@@ -21,6 +21,7 @@ class Algorithm(NamedTuple):
     moments: tuple[Moment, ...]
     # Those that an option adds. A state may lack them, or hold them while the option is off.
     optional: tuple[Moment, ...] = ()
+    needs_step: bool = True  # if not, the count only keys the noise, and a state may lack it
 
     def known_moments(self) -> tuple[Moment, ...]:
         return tuple(dict.fromkeys(self.moments + self.optional))
@@ -59,7 +60,7 @@ def require_whole(name: str, state: State, algorithm: Algorithm, is_checkpoint: 
             f"the state of {name} has {sorted(state)}: expected {algorithm.name}'s {keys[0]!r}"
         )
     if any(key in state for key in ("step", SCALES, *keys)):
-        for key in ("step", *keys):
+        for key in ("step", *keys) if algorithm.needs_step else keys:
             if key not in state:
                 raise ValueError(f"the state of {name} has {sorted(state)}, but lacks {key!r}")
 

@@ -11,6 +11,8 @@ import numpy as np
 from torch import Tensor
 
 Group = dict[str, Any]
+# A schedule that runs past its end leaves a rate a little below 0, and torch steps with it.
+LOWEST_SCHEDULED = math.nextafter(-1, 0)
 _own_seeds = itertools.count(2**62)  # far from those that people type
 
 
@@ -27,6 +29,13 @@ def require_number(name: str, value: Any, low: float, high: float, expected: str
         raise TypeError(f"{name} is {value!r}: expected {expected}") from None
     if not valid:
         raise ValueError(f"{name} is {value!r}: expected {expected}")
+
+
+def check_rates(group: Group, *, new: bool) -> None:
+    """Those of a `new` group have met no scheduler."""
+    scheduled = 0 if new else LOWEST_SCHEDULED
+    for name, lowest in (("lr", scheduled), ("weight_decay", scheduled), ("eps", 0)):
+        require_number(name, group[name], lowest, math.inf, "a finite number, at least 0")
 
 
 def shared_max_grad_norm(groups: list[Group]) -> float | None:

@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
 
     @property
     def was_filled_in_place(self) -> bool:
-        return self.state["step"] is self.live_state.get("step")
+        return "step" in self.state and self.state["step"] is self.live_state.get("step")
 
     def missing_keys(self) -> set[str]:
         """Those that the saved options call for, if they are not the optimizer's."""
@@ -58,7 +58,7 @@ def require_whole_load(loaded: Sequence[Loaded]) -> None:
     # torch's own checkpoints name no mode. Only gradients that were all 0 also leave blank codes.
     in_bytes = [each for each in loaded if SCALES in each.state]
     if all(map(Loaded.has_blank_moments, in_bytes)):
-        stepped = [each for each in in_bytes if local_part(each.state["step"]) > 1]
+        stepped = [each for each in in_bytes if local_part(each.state.get("step", 0)) > 1]
         problem = (
             "every 8-bit moment in the checkpoint is 0, as happens when one with other moments is "
             f"loaded with allow_partial_load. {_REMEDY}"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,15 @@ from .storage import Layout, Storage
 
 # It stands for a state's entry that is absent, or is no tensor. No layout has its dtype.
 _NO_TENSOR = torch.empty(0, dtype=torch.bool, device="cpu")
+
+
+class Run(NamedTuple):
+    """Some consecutive updates of one batch, which belong to one group."""
+
+    group: int
+    updates: Updates
+    rows: range
+    params: list[Tensor]  # the tensor that each of the batch's updates is for: perhaps a DTensor
 
 
 class Work:
@@ -89,20 +98,22 @@ class Work:
 
     def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that are updated, and this rank's part of each one's gradient."""
-        params = [param for members, _ in self.checked for param in members.params]
-        if self._gathered:
-            params = [self._gathered.get(param, param) for param in params]
+        params = [param for members, _ in self.checked for param in self._updated(members)]
         return params, [
             grad for _, updates in self.checked for grad in updates.batch.tensors["grad"]
         ]
 
-    def by_group(self) -> Iterator[tuple[int, Updates, range]]:
-        """The index of a group, and a run of updates that belong to it."""
+    def _updated(self, members: Members) -> list[Tensor]:
+        if not self._gathered:
+            return members.params
+        return [self._gathered.get(param, param) for param in members.params]
+
+    def runs(self) -> Iterator[Run]:
         for members, updates in self.checked:
-            start = 0
+            start, params = 0, self._updated(members)
             for group, run in groupby(members.groups):
                 stop = start + len(list(run))
-                yield group, updates, range(start, stop)
+                yield Run(group, updates, range(start, stop), params)
                 start = stop
 
     def finish(self) -> None:

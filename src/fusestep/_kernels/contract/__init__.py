@@ -5,6 +5,7 @@ from .arithmetic import FLOAT_DTYPES, HALF_DTYPES, working_dtype
 from .backend import Backend
 from .cross_entropy import ExtraGradient, LossInputs, LossOutputs, LossSpec, row_shape
 from .divergence import DivergenceOutputs, DivergenceRow, DivergenceSpec, LogitTransform
+from .muon import DescentSpec, MomentumSpec
 from .storage import (
     BLOCK,
     FIRST_TOP,
@@ -30,6 +31,7 @@ __all__ = [
     "SECOND_TOP",
     "AdamSpec",
     "Backend",
+    "DescentSpec",
     "DivergenceOutputs",
     "DivergenceRow",
     "DivergenceSpec",
@@ -38,6 +40,7 @@ __all__ = [
     "LossInputs",
     "LossOutputs",
     "LossSpec",
+    "MomentumSpec",
     "UpdateBatch",
     "UpdateDtypes",
     "UpdateEntry",

@@ -8,6 +8,7 @@ from torch import Tensor
 from .adam import AdamSpec
 from .cross_entropy import ExtraGradient, LossInputs, LossOutputs, LossSpec
 from .divergence import DivergenceOutputs, DivergenceSpec
+from .muon import DescentSpec, MomentumSpec
 from .storage import UpdateBatch
 
 
@@ -60,6 +61,17 @@ class Backend(Protocol):
         self, batch: UpdateBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Tensor | None
     ) -> None:
         """Update a batch, unless `skip` (0-D bool) is set. `grad_factor` is 0-D, and wide."""
+
+    def momentum(
+        self,
+        batch: UpdateBatch,
+        spec: MomentumSpec,
+        grad_factor: Tensor | None,
+        skip: Tensor | None,
+    ) -> None:
+        """If `skip` is set, the directions are left undefined."""
+
+    def descend(self, batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None: ...
 
     def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         """0-D and wide, over dense tensors of one dtype; not finite if any element is not."""

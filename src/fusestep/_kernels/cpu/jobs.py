@@ -148,3 +148,24 @@ class AdamJob(NamedTuple):
     raw_eps: int
     decay_after: int
     seed: int
+
+
+class MuonVariant(NamedTuple):
+    dtypes: UpdateDtypes
+    stochastic: bool
+
+
+class MomentumJob(NamedTuple):
+    partition: Partition
+    momentum: float
+    grad_factor: float
+    nesterov: int
+    seed: int
+
+
+class DescentJob(NamedTuple):
+    partition: Partition
+    lr: float
+    decay: float  # times the rate
+    cautious: int
+    seed: int

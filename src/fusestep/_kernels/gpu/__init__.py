@@ -2,8 +2,8 @@
 
 from ..front import Front
 from . import cross_entropy, divergence
-from .adam import adam, sum_of_squares
 from .tiles import placement
+from .updates import adam, descend, momentum, sum_of_squares
 
 _front = Front(cross_entropy.prepare, divergence.prepare, placement)
 loss_forward, loss_backward = _front.loss_forward, _front.loss_backward
@@ -11,9 +11,11 @@ divergence_forward, divergence_backward = _front.divergence_forward, _front.dive
 
 __all__ = [
     "adam",
+    "descend",
     "divergence_backward",
     "divergence_forward",
     "loss_backward",
     "loss_forward",
+    "momentum",
     "sum_of_squares",
 ]

@@ -6,16 +6,22 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
-from ..contract import UpdateEntry
-from .maths import INF, divide, expm1, fma, narrow, sqrt, widen
-from .packing import decode, encode, join_weight, low_half
-from .tensor_lists import Elements, find_piece, fold_piece, load, store, visit_blocks
-
-COLUMNS = constexpr(len(UpdateEntry._fields))
-NUMEL, WEIGHT, GRAD, FIRST_MOMENT, SECOND_MOMENT, PEAK_MOMENT, ROUNDED, LOW_BITS, SCALES, *_REST = (
-    map(constexpr, range(len(UpdateEntry._fields)))
+from .maths import INF, divide, expm1, fma, sqrt, widen
+from .stored import (
+    COLUMNS,
+    FIRST_ELEMENT,
+    STEP,
+    STREAM,
+    noise_bits,
+    noise_key,
+    read_moment,
+    read_weight,
+    visit_piece,
+    write,
+    write_moment,
+    write_weight,
 )
-STEP, WIDTH, STREAM, FIRST_ELEMENT = _REST
+from .tensor_lists import Elements, find_piece, load
 
 
 class Batch(NamedTuple):
@@ -37,17 +43,6 @@ class Rule(NamedTuple):
     write_delta: bool
 
 
-class _Pointers(NamedTuple):
-    w: tensor
-    g: tensor
-    m: tensor
-    v: tensor
-    peak: tensor | None
-    rounded: tensor | None
-    low: tensor | None
-    scales: tensor | None
-
-
 class _Constants(NamedTuple):
     grad_factor: tensor
     l2: tensor
@@ -60,21 +55,6 @@ class _Constants(NamedTuple):
     decay: tensor
     noise_key: tensor
     first_element: tensor
-
-
-@triton.jit
-def _mix(x: tensor) -> tensor:
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def _noise_bits(key: tensor, element: tensor, gradient: tensor) -> tuple[tensor, tensor, tensor]:
-    x = element + key
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) ^ _mix(key) ^ gradient
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x >> 16, (x ^ (x >> 16)) & 0xFFFF, (x * 0x2C1B3C6D) >> 16
 
 
 @triton.jit(do_not_specialize=["tensors", "seed_low", "seed_high"])
@@ -118,9 +98,7 @@ def prepare_kernel(
             epsilon *= second
     if RULE.decay_after:
         rate *= 1.0 - decay
-    stream = tl.load(entry + STREAM, mask=mask, other=0).to(tl.uint32)
-    key = _mix(_mix(seed_low.to(tl.uint32) + 0x9E3779B9) + seed_high.to(tl.uint32))
-    key = _mix(_mix(key + stream) + t.to(tl.int32).to(tl.uint32))
+    key = noise_key(seed_low, seed_high, tl.load(entry + STREAM, mask=mask, other=0), t)
     tl.store(constants + 4 * index, rate, mask=mask)
     tl.store(constants + 4 * index + 1, epsilon, mask=mask)
     tl.store(constants + 4 * index + 2, decay, mask=mask)
@@ -131,19 +109,13 @@ def prepare_kernel(
 def _update(
     blocks: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
 ) -> tl.tuple:
-    """`blocks` is empty, unless the moments are in bytes."""
     at, c = context
     REAL: constexpr = c.rate.dtype
-    w = widen(load(at.w, elements, VECTOR), REAL)
     grad = widen(load(at.g, elements, VECTOR), REAL)
     g = grad * c.grad_factor
-    m = widen(_read_moment(at.m, 0, at, blocks, elements, VECTOR), REAL)
-    v = widen(_read_moment(at.v, 1, at, blocks, elements, VECTOR), REAL)
-    if at.low is not None:
-        w = join_weight(w, load(at.low, elements, VECTOR))
-    if at.rounded is not None and RULE.follow_rounded:
-        seen = widen(load(at.rounded, elements, VECTOR), REAL)
-        w = tl.where(widen(narrow(w, at.rounded.dtype.element_ty), REAL) == seen, w, seen)
+    m = widen(read_moment(at.m, 0, at, blocks, elements, VECTOR), REAL)
+    v = widen(read_moment(at.v, 1, at, blocks, elements, VECTOR), REAL)
+    w = read_weight(at, elements, REAL, RULE.follow_rounded, VECTOR)
 
     # Each fused product is written out, as in the CPU's kernel, and the compiler may fuse no other.
     # It would choose differently for a tensor's edges than for its body.
@@ -152,7 +124,7 @@ def _update(
     v = fma(v, c.keep2, g * c.gain2 * g)
     peak = v
     if at.peak is not None:
-        peak = widen(_read_moment(at.peak, 2, at, blocks, elements, VECTOR), REAL)
+        peak = widen(read_moment(at.peak, 2, at, blocks, elements, VECTOR), REAL)
         peak = tl.where(v < peak, peak, v)
     decrement = divide(c.rate * m, sqrt(peak) + c.eps)
     # An infinite weight does not decay: subtracting a share of it would give NaN.
@@ -160,77 +132,16 @@ def _update(
 
     w_noise, m_noise, v_noise = None, None, None
     if RULE.stochastic:
-        element = (c.first_element + elements.base).to(tl.uint32) + elements.index.to(tl.uint32)
-        bits = grad.to(tl.float32).to(tl.uint32, bitcast=True)
-        w_noise, m_noise, v_noise = _noise_bits(c.noise_key, element, bits)
-    _write_moment(at.m, 0, at, blocks, elements, m, m_noise, VECTOR)
-    _write_moment(at.v, 1, at, blocks, elements, v, v_noise, VECTOR)
+        w_noise, m_noise, v_noise = noise_bits(c.noise_key, c.first_element, elements, grad)
+    write_moment(at.m, 0, at, blocks, elements, m, m_noise, VECTOR)
+    write_moment(at.v, 1, at, blocks, elements, v, v_noise, VECTOR)
     if at.peak is not None:
-        _write_moment(at.peak, 2, at, blocks, elements, peak, v_noise, VECTOR)
+        write_moment(at.peak, 2, at, blocks, elements, peak, v_noise, VECTOR)
     if RULE.write_weight:
-        if at.low is not None:
-            store(at.low, elements, low_half(w - decrement), VECTOR)
-            w_noise = 0x8000  # rounds to nearest, with ties away from 0
-        _write(at.w, elements, w - decrement, w_noise, VECTOR)
-        _write(at.rounded, elements, w - decrement, None, VECTOR)
+        write_weight(at, elements, w - decrement, w_noise, VECTOR)
     if RULE.write_delta:
-        _write(at.g, elements, -decrement, None, VECTOR)
+        write(at.g, elements, -decrement, None, VECTOR)
     return ()
-
-
-@triton.jit
-def _scale_at(at: _Pointers, block: tensor, MOMENT: constexpr) -> tensor:
-    return at.scales + block * (2 if at.peak is None else 3) + MOMENT
-
-
-@triton.jit
-def _read_moment(
-    moment: tensor,
-    MOMENT: constexpr,
-    at: _Pointers,
-    blocks: tl.tuple,
-    elements: Elements,
-    VECTOR: constexpr,
-) -> tensor:
-    x = load(moment, elements, VECTOR)
-    if at.scales is not None:
-        scales = tl.load(_scale_at(at, blocks[0], MOMENT), blocks[1], 0)
-        x = decode(x, scales, MOMENT)
-    return x
-
-
-@triton.jit
-def _write_moment(
-    moment: tensor,
-    MOMENT: constexpr,
-    at: _Pointers,
-    blocks: tl.tuple,
-    elements: Elements,
-    x: tensor,
-    noise: tensor | None,
-    VECTOR: constexpr,
-) -> None:
-    if at.scales is None:
-        _write(moment, elements, x, noise, VECTOR)
-    else:
-        if VECTOR == 1:  # only then can a block be short
-            x = tl.where(elements.exist, x, 0.0)
-        codes, scales = encode(x, noise, MOMENT)
-        store(moment, elements, codes, VECTOR)
-        tl.store(_scale_at(at, blocks[0], MOMENT), scales, blocks[1])
-
-
-@triton.jit
-def _write(
-    to: tensor | None, elements: Elements, values: tensor, noise: tensor | None, VECTOR: constexpr
-) -> None:
-    if to is not None:
-        store(to, elements, narrow(values, to.dtype.element_ty, noise), VECTOR)
-
-
-@triton.jit
-def _pointer(address: tensor, DTYPE: constexpr) -> tensor:
-    return tl.load(address).to(tl.pointer_type(DTYPE))
 
 
 @triton.jit(do_not_specialize=["tensors"])
@@ -249,19 +160,6 @@ def adam_kernel(
     REAL: constexpr = float64 if float64 == DTYPES.weight else tl.float32
     number, piece = find_piece(batch.table + tensors * COLUMNS, tensors)
     entry, constants = batch.table + number * COLUMNS, batch.constants + number * 4
-    numel = tl.load(entry + NUMEL)
-    if batch.skip is not None:
-        numel = tl.where(tl.load(batch.skip) == 0, numel, 0)
-    at = _Pointers(
-        _pointer(entry + WEIGHT, DTYPES.weight),
-        _pointer(entry + GRAD, DTYPES.grad),
-        _pointer(entry + FIRST_MOMENT, DTYPES.first_moment),
-        _pointer(entry + SECOND_MOMENT, DTYPES.second_moment),
-        None if DTYPES.peak_moment is None else _pointer(entry + PEAK_MOMENT, DTYPES.peak_moment),
-        None if DTYPES.rounded is None else _pointer(entry + ROUNDED, DTYPES.rounded),
-        None if DTYPES.low_bits is None else _pointer(entry + LOW_BITS, DTYPES.low_bits),
-        None if DTYPES.scales is None else _pointer(entry + SCALES, DTYPES.scales),
-    )
     factor = tl.full((), sign, REAL)
     if grad_factor is not None:
         factor *= tl.load(grad_factor).to(REAL)
@@ -278,12 +176,4 @@ def adam_kernel(
         tl.load(constants + 3).to(tl.uint32),
         tl.load(entry + FIRST_ELEMENT),
     )
-    if DTYPES.scales is None:
-        # The moments lead, since they and any master are allocated alike.
-        fold_piece(_update, (), (at, c), at.m, numel, piece, RULE, BLOCKS)
-    else:
-        addresses = tl.load(entry + WEIGHT)
-        for column in tl.static_range(GRAD, SCALES):
-            addresses |= tl.load(entry + column)
-        aligned, width = addresses % 16 == 0, tl.load(entry + WIDTH)
-        visit_blocks(_update, (at, c), aligned, numel, width, piece, RULE, BLOCKS)
+    visit_piece(_update, c, entry, piece, batch.skip, DTYPES, RULE, BLOCKS)

@@ -3,11 +3,13 @@
 from .adam import adam
 from .cross_entropy import differentiable_loss, loss_backward, loss_forward
 from .divergence import differentiable_divergence, divergence_backward, divergence_forward
+from .muon import descend, momentum
 from .scores import differentiable_scores
 from .sums import sum_of_squares
 
 __all__ = [
     "adam",
+    "descend",
     "differentiable_divergence",
     "differentiable_loss",
     "differentiable_scores",
@@ -15,5 +17,6 @@ __all__ = [
     "divergence_forward",
     "loss_backward",
     "loss_forward",
+    "momentum",
     "sum_of_squares",
 ]

@@ -121,7 +121,12 @@ class StoredUpdate:
 
 
 def stored_updates(
-    batch: UpdateBatch, skip: Tensor | None, seed: int | None, step: int | None = None
+    batch: UpdateBatch,
+    skip: Tensor | None,
+    seed: int | None,
+    step: int | None = None,
+    *,
+    counts_step: bool = True,
 ) -> Iterator[StoredUpdate]:
     """Each update, a slice at a time. Its step is counted once the last has been dealt with."""
     entries = list(map(UpdateEntry._make, batch.table.tolist()))
@@ -130,7 +135,7 @@ def stored_updates(
         for part in _slices(tensors, entry, most):
             update = StoredUpdate(*part, skip, seed, step)
             yield update
-        if tensors.step is not None:
+        if counts_step and tensors.step is not None:
             update.store(tensors.step, update.step)
 
 

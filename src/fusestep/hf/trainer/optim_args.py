@@ -1,4 +1,4 @@
-"""`TrainingArguments.optim_args`, as options of `fusestep.AdamW`."""
+"""`TrainingArguments.optim_args`, as options of `fusestep.AdamW` or `fusestep.Muon`."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from ...optim.weights import WEIGHT_UPDATES
 
 _FLAG = {"true": True, "false": False, "1": True, "0": False}
 _CHOICES: dict[str, dict[str, Any]] = {
+    "algorithm": {name: name for name in ("adamw", "muon")},
     "weight_update": {name: name for name in WEIGHT_UPDATES},
     "state_dtype": {
         "none": None,
@@ -29,7 +30,8 @@ def _pairs(text: str | None) -> list[tuple[str, str]]:
 def asks_for_ours(text: str | None) -> bool:
     """Whether it has a key that no other optimizer would know."""
     return any(
-        key in ("weight_update", "state_dtype", "step_in_backward") for key, _ in _pairs(text)
+        key in ("algorithm", "weight_update", "state_dtype", "step_in_backward")
+        for key, _ in _pairs(text)
     )
 
 

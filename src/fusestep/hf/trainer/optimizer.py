@@ -1,16 +1,20 @@
-"""`fusestep.AdamW`, with its clipping, under any transformers or TRL trainer."""
+"""`fusestep.AdamW` or `fusestep.Muon`, with its clipping, under any transformers or TRL trainer."""
 
 import math
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
 import transformers
 
 from ..._torch import has_step_hooks
-from ...optim import AdamW
+from ...optim import AdamW, Muon
+from ...optim.base import FusedOptimizer
+from ...optim.muon import groups as muon
+from ...optim.muon.options import ADAMW_ONLY
 from .optim_args import asks_for_ours, parse_optim_args
 
 if not hasattr(transformers.Trainer, "_clip_grad_norm"):  # it would clip behind our back
@@ -56,6 +60,7 @@ def checked_options(trainer: Any) -> dict[str, Any] | None:
 
 # torch's ways to run a step. Ours has one, and `fused=True` would change who unscales.
 _IMPLEMENTATION_OPTIONS = ("fused", "foreach", "capturable")
+_MUON_DEFAULTS = ("lr", "weight_decay", "max_grad_norm", "weight_update", "state_dtype", "seed")
 
 
 def _why_irreplaceable(trainer: Any) -> str | None:
@@ -67,25 +72,51 @@ def _why_irreplaceable(trainer: Any) -> str | None:
     return None
 
 
-def _on_the_groups_of(built: torch.optim.AdamW, options: dict[str, Any]) -> AdamW:
-    def own(settings: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in settings.items() if key not in _IMPLEMENTATION_OPTIONS}
+def _group_options(group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `checked_options` that this group takes."""
+    others = {"step_in_backward", "algorithm"}
+    others.update(ADAMW_ONLY if group.get("algorithm") == "muon" else ())
+    return {key: value for key, value in options.items() if key not in others}
 
-    options = {key: value for key, value in options.items() if key != "step_in_backward"}
-    groups = [own(group) | options for group in built.param_groups]
-    return AdamW(groups, **own(built.defaults) | options)
+
+def _on_the_groups_of(built: Any, options: dict[str, Any], model: Any) -> FusedOptimizer:
+    def own(settings: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in settings.items() if key not in _IMPLEMENTATION_OPTIONS}
+        return kept | _group_options(settings, options)
+
+    groups, defaults = list(map(own, built.param_groups)), own(built.defaults)
+    if options.get("algorithm") != "muon":
+        return AdamW(groups, **defaults)
+    kinds = muon.kinds(model)
+    parts = [part for group in groups for part in _split_for_muon(group, kinds)]
+    shared = {key: defaults[key] for key in _MUON_DEFAULTS if key in defaults}
+    return Muon(parts, adjust_lr_fn="match_rms_adamw", **shared)
+
+
+def _split_for_muon(group: dict[str, Any], kinds: dict[Any, str]) -> Iterator[dict[str, Any]]:
+    """Each part keeps the group's rate and decay. What is not the model's is left to AdamW."""
+    for kind, options in muon.KINDS.items():
+        chosen = [kinds.get(param, muon.ADAMW) == kind for param in group["params"]]
+        lists = {
+            k: list(compress(group[k], chosen)) for k in ("params", "param_names") if k in group
+        }
+        adams_own = () if kind == muon.ADAMW else ("betas", "eps", "amsgrad")
+        if any(chosen):
+            yield {key: group[key] for key in group if key not in adams_own} | lists | options
 
 
 def _built_and_replaced(trainer: Any, build: Callable[[], Any]) -> Any:
     """The trainer builds torch's AdamW in its own way, and ours then takes over those groups."""
-    options, args = checked_options(trainer), trainer.args
+    outer_options, args = trainer._options_in_build, trainer.args
+    options = outer_options or checked_options(trainer)
     if options is None or trainer.optimizer is not None:
         return build()
     optim_args, args.optim_args = args.optim_args, None  # transformers would fail to parse them
+    trainer._options_in_build = options  # `build` may come back here, through a base class
     try:
         built = build()
     finally:
-        args.optim_args = optim_args
+        args.optim_args, trainer._options_in_build = optim_args, outer_options
     if trainer.optimizer is None:
         trainer.optimizer = built
     if trainer.optimizer is not trainer._own_optimizer:
@@ -94,7 +125,8 @@ def _built_and_replaced(trainer: Any, build: Callable[[], Any]) -> Any:
             trainer._give_up(reason)
             trainer.optimizer = built
             return built
-        trainer.optimizer = trainer._own_optimizer = _on_the_groups_of(trainer.optimizer, options)
+        ours = _on_the_groups_of(trainer.optimizer, options, trainer.model)
+        trainer.optimizer = trainer._own_optimizer = ours
     trainer._apply_options(trainer.optimizer)
     return trainer.optimizer
 
@@ -110,7 +142,8 @@ class _Insisting:
 class WithAdamW(transformers.Trainer):
     """Steps with `fusestep.AdamW`, and leaves the clipping to it."""
 
-    _own_optimizer: AdamW | None = None
+    _own_optimizer: FusedOptimizer | None = None
+    _options_in_build: dict[str, Any] | None = None
     _expects_ours = False  # whether the arguments asked for it, and nothing has said otherwise
     _stepped_in_backward = False
 
@@ -125,7 +158,7 @@ class WithAdamW(transformers.Trainer):
         self._expects_ours = False
         warnings.warn(f"fusestep: {message}", stacklevel=2)
 
-    def _has_the_models_parameters(self, optimizer: AdamW) -> bool:
+    def _has_the_models_parameters(self, optimizer: FusedOptimizer) -> bool:
         """transformers clips those, whichever the optimizer has."""
         own = (param for group in optimizer.param_groups for param in group["params"])
         sets = (
@@ -133,14 +166,14 @@ class WithAdamW(transformers.Trainer):
         )
         return operator.eq(*sets)
 
-    def _apply_options(self, optimizer: AdamW) -> bool:
+    def _apply_options(self, optimizer: FusedOptimizer) -> bool:
         """The arguments outrank a checkpoint. Gives whether to step in backward."""
         options = checked_options(self) or {}
         in_backward = options.pop("step_in_backward", False)
         if not in_backward and not self._has_the_models_parameters(optimizer):
             options["max_grad_norm"] = None
         for group in optimizer.param_groups:
-            group.update(options)
+            group.update(_group_options(group, options))
         return in_backward
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -160,11 +193,11 @@ class WithAdamW(transformers.Trainer):
         with optimizer.step_in_backward(gradients_are_final=final):
             return super().training_step(*args, **kwargs)
 
-    def _our_optimizer(self) -> AdamW | None:
+    def _our_optimizer(self) -> FusedOptimizer | None:
         unwrapped = getattr(self.optimizer, "optimizer", self.optimizer)
         return self._own_optimizer if unwrapped is self._own_optimizer else None
 
-    def _clipping_optimizer(self) -> AdamW | None:
+    def _clipping_optimizer(self) -> FusedOptimizer | None:
         optimizer = self._our_optimizer()
         clips = optimizer is not None and optimizer.param_groups[0]["max_grad_norm"] is not None
         return optimizer if clips else None
@@ -195,7 +228,8 @@ def use_adamw(trainer: Any) -> Any:
     """Make any transformers or TRL trainer step with `fusestep.AdamW`, which also clips.
 
     It takes over the groups and options of the AdamW that the trainer builds. The trainer's
-    `max_grad_norm` and `optim_args` give the rest. Call it before `train`. The trainer is changed
+    `max_grad_norm` and `optim_args` give the rest; "algorithm=muon" makes it a `fusestep.Muon`.
+    Call it before `train`. The trainer is changed
     in place, and returned.
 
     Example:

@@ -1,4 +1,4 @@
-"""Advances each tensor's step count. Not in Adam's kernel, whose threads all read the counts."""
+"""Advances the step counts. Not in an update's kernel, whose threads all read them."""
 
 from collections.abc import Callable
 

@@ -1,15 +1,16 @@
-"""Launches the kernels that work on lists of tensors: Adam, and the sum of squares."""
+"""Launches the kernels that work on lists of tensors: the updates, and the sum of squares."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract import AdamSpec, UpdateBatch
+from ..contract import AdamSpec, DescentSpec, MomentumSpec, UpdateBatch
 from ..tensors.lists import norm_table, piece_starts
 from .build import kernel
-from .jobs import PIECE, AdamJob, AdamVariant, Partition
+from .jobs import PIECE, AdamJob, AdamVariant, DescentJob, MomentumJob, MuonVariant, Partition
 from .threads import launch, pack
 
 MOST_BLOCKS = 256
@@ -58,11 +59,36 @@ def adam(
         write_weight=spec.write_weight,
         write_delta=spec.write_delta,
     )
+    _run("adam", variant, job, counts_step=spec.step is None)
+
+
+def momentum(
+    batch: UpdateBatch, spec: MomentumSpec, grad_factor: Tensor | None, skip: Tensor | None
+) -> None:
+    if skip is not None and skip.item():
+        return
+    starts = piece_starts(batch.table, PIECE)
+    partition = _partition(batch.table, starts)
+    factor = 1.0 if grad_factor is None else grad_factor.item()
+    job = MomentumJob(partition, spec.momentum, factor, spec.nesterov, spec.seed or 0)
+    _run("momentum", MuonVariant(batch.dtypes, spec.seed is not None), job, counts_step=False)
+
+
+def descend(batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None:
+    if skip is not None and skip.item():
+        return
+    starts, lr = piece_starts(batch.table, PIECE), float(spec.lr)
+    partition = _partition(batch.table, starts)
+    job = DescentJob(partition, lr, lr * spec.weight_decay, spec.cautious, spec.seed or 0)
+    _run("descend", MuonVariant(batch.dtypes, spec.seed is not None), job, counts_step=True)
+
+
+def _run(name: str, variant: Hashable, job: Any, counts_step: bool) -> None:
     # Both compile before either runs, so that an interrupt is unlikely to fall between them.
-    update, count_steps = kernel("adam", variant), kernel("count_steps")
-    launch(update, pack(job), partition.blocks)
-    if spec.step is None:
-        launch(count_steps, pack(partition), 1)
+    update, count_steps = kernel(name, variant), kernel("count_steps")
+    launch(update, pack(job), job.partition.blocks)
+    if counts_step:
+        launch(count_steps, pack(job.partition), 1)
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:

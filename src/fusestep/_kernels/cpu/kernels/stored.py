@@ -1,0 +1,130 @@
+"""What the updates share: the walk over their tensors, and a vector of each in any format."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...contract import BLOCK, MOMENTS, UpdateDtypes, UpdateEntry
+from ...noise import noise_bits, noise_key
+from ..jobs import PIECE
+from ..simd.access import Span, element
+from ..simd.binding import inlined
+from ..simd.conversion import HALF_UP, PAIRABLE, lane_order, narrow, widen, working_type
+from ..simd.vector import F32, F64, I32, Vec, branch, where
+from .common import claim_block, first_piece, job_reader, tensor_holding
+from .packing import decode, encode, join_weight
+
+
+def _lanes(dtypes: UpdateDtypes) -> int:
+    return 16 if dtypes.scales is None else BLOCK
+
+
+def next_step(entry: UpdateEntry) -> Vec:
+    return element(torch.float32, entry.step).load().to(F64) + 1.0
+
+
+def key_of(seed: Vec, entry: UpdateEntry, step: Vec) -> Vec:
+    return noise_key(*(x.to(I32) for x in (seed, seed >> 32, entry.stream, step)))
+
+
+class Stored:
+    """Vector number `vector` of an update, which starts at element `i`. A short one has `left`."""
+
+    def __init__(
+        self, dtypes: UpdateDtypes, entry: UpdateEntry, vector: Vec, i: Vec, left: Vec | None
+    ) -> None:
+        self.dtypes, self.entry, self.vector, self.i, self.left = dtypes, entry, vector, i, left
+        self.real, self.lanes = working_type(dtypes.weight), _lanes(dtypes)
+        self.paired = set(dtypes) <= {*PAIRABLE, None}
+        self.moments = [role for role in MOMENTS if getattr(dtypes, role)]
+
+    def span(self, role: str) -> Span:
+        dtype = getattr(self.dtypes, role)
+        address = getattr(self.entry, role) + self.i * dtype.itemsize
+        return Span(dtype, address, self.lanes, self.left, paired=self.paired)
+
+    def _scale(self, role: str) -> Span:
+        place = self.vector * len(self.moments) + self.moments.index(role)
+        return element(torch.uint8, self.entry.scales, place)
+
+    def load(self, role: str) -> Vec:
+        x = self.span(role).load()
+        if self.dtypes.scales is not None and role in self.moments:
+            x = decode(x, self._scale(role).load(), role)
+        return x.to(self.real)
+
+    def weight(self, follow_rounded: bool) -> Vec:
+        w, narrower = self.load("weight"), self.dtypes.rounded
+        if self.dtypes.low_bits is not None:
+            w = join_weight(w, self.span("low_bits").load())
+        if follow_rounded and narrower is not None:
+            rounded = self.load("rounded")
+            w = where(widen(narrow(w, narrower), narrower) == rounded, w, rounded)
+        return w
+
+    def noise(self, key: Vec, grad: Vec, wanted: bool) -> tuple[Vec | None, ...]:
+        """For the weight, the first moment and the others."""
+        if not wanted:
+            return None, None, None
+        index = lane_order(self.lanes, self.paired) + (self.entry.first_element + self.i)
+        return noise_bits(key, index, grad.to(F32).view(I32))
+
+    def store_moment(self, role: str, x: Vec, noise: Vec | None) -> None:
+        if self.dtypes.scales is not None:
+            x, new_scale = encode(self.span(role).pad(x, 0.0), noise, role)
+            self._scale(role).store(new_scale.shuffle([0]))
+        self.span(role).store(x, noise)
+
+    def store_weight(self, w: Vec, noise: Vec | None) -> None:
+        self.span("weight").store(w, noise if self.dtypes.low_bits is None else HALF_UP)
+        if self.dtypes.low_bits is not None:
+            self.span("low_bits").store(w.view(I32))
+        if self.dtypes.rounded is not None:
+            self.span("rounded").store(w)
+
+
+def update_kernel(
+    job_type: type, dtypes: UpdateDtypes, prepare: Callable[..., Any], update: Callable[..., None]
+) -> Callable[[int], None]:
+    """A kernel that calls `update(job, constants, stored)` for each vector of a list of tensors.
+
+    `prepare(job, number)` gives a tensor's entry and its constants.
+    """
+    read_job, lanes, prepared = job_reader(job_type), _lanes(dtypes), inlined(prepare)
+
+    @inlined
+    def update_whole_or_tail(
+        job: Any, entry: UpdateEntry, constants: Any, vector: Vec, i: Vec, left: Vec
+    ) -> None:
+        # One branch, not one an access, lets LLVM overlap the moments' long chains.
+        stored = partial(Stored, dtypes, entry, vector, i)
+        run = partial(update, job, constants)
+        branch(left >= lanes, lambda: run(stored(None)), lambda: run(stored(left)))
+
+    def kernel(memory: int) -> None:
+        job, _ = read_job(memory)
+        partition = job.partition
+        while True:
+            block = claim_block(memory)
+            if block >= partition.blocks:
+                break
+            first = block * partition.pieces_per_block
+            tensor = tensor_holding(partition, first)
+            for piece in range(first, min(first + partition.pieces_per_block, partition.pieces)):
+                while first_piece(partition, tensor + 1) <= piece:
+                    tensor += 1
+                entry, constants = prepared(job, tensor)
+                start = (piece - first_piece(partition, tensor)) * PIECE
+                # A piece has the vectors that start in it. No vector crosses the end of a row.
+                stop, width = min(start + PIECE, entry.numel), entry.width
+                row, done = start // width, (start % width + lanes - 1) // lanes
+                vector, row_stop = row * ((width + lanes - 1) // lanes) + done, (row + 1) * width
+                i = min(row * width + done * lanes, row_stop)
+                while i < stop:
+                    row_stop += width if i == row_stop else 0
+                    update_whole_or_tail(job, entry, constants, vector, i, row_stop - i)
+                    vector, i = vector + 1, min(i + lanes, row_stop)
+
+    return kernel

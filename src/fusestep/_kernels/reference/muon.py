@@ -1,0 +1,29 @@
+"""Muon's two passes as `contract` states them."""
+
+import torch
+from torch import Tensor
+
+from ..contract import DescentSpec, MomentumSpec, UpdateBatch
+from .storage import stored_updates
+from .sums import widest_dtype
+
+
+def momentum(
+    batch: UpdateBatch, spec: MomentumSpec, grad_factor: Tensor | None, skip: Tensor | None
+) -> None:
+    for update in stored_updates(batch, skip, spec.seed, counts_step=False):
+        gain = (1 - spec.momentum) * update.gradient(grad_factor)
+        m = spec.momentum * update.moment("first_moment") + gain
+        update.store_moment("first_moment", m)
+        update.store_weight(spec.momentum * m + gain if spec.nesterov else m)
+
+
+def descend(batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None:
+    lr = torch.as_tensor(spec.lr, dtype=widest_dtype(batch.device)).to(batch.device).reshape(())
+    for update in stored_updates(batch, skip, spec.seed):
+        w, direction = update.weight(), update.gradient(None)
+        decays = w.isfinite()
+        if spec.cautious:
+            decays &= w.sign() * direction >= 0
+        decay = (lr * spec.weight_decay).to(update.dtype) * torch.where(decays, w, 0)
+        update.store_weight(w - (lr.to(update.dtype) * direction + decay))

@@ -1,0 +1,122 @@
+"""Orthogonalises a stack of matrices, with torch's GEMMs.
+
+A step is X = P X, where P = a + b A + c A A and A = X X^T. Since the next A is then P A P, several
+steps can be taken on those small square matrices alone, and X multiplied just once. That is a run.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Triple = tuple[float, float, float]
+
+# A run multiplies the rounding errors in A by the square of each a. It ends before they reach this,
+# beside eigenvalues of up to 1: a negative one would grow without bound.
+LARGEST_ERROR = 0.2
+LONGEST_RUN = 5
+LEAST_ASPECT = 1.5  # a run saves no arithmetic on a matrix that is more nearly square
+# A symmetric product skips the tiles above its diagonal, if they can be this large.
+LEAST_TILE = {"cpu": 128}
+LEAST_DEVICE_TILE = 1024
+MOST_TILES = 4  # along a side
+
+
+class Iteration(NamedTuple):
+    steps: Sequence[Triple]
+    eps: float
+    scale: Callable[[int, int], float]  # of the result, by a matrix's rows and columns
+
+
+def gemm_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Never bfloat16, whose errors are eight times float16's, and which allows no runs."""
+    return dtype if device.type == "cpu" or dtype is torch.float64 else torch.float16
+
+
+def _rounding(x: Tensor) -> float:
+    """`set_float32_matmul_precision` may let a CPU round the operands of a float32 GEMM."""
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    rounds = x.dtype is torch.float32 and precision in ("bf16", "tf32")
+    return torch.finfo(torch.bfloat16 if rounds else x.dtype).eps
+
+
+def orthogonalise_(stack: Tensor, iteration: Iteration) -> None:
+    """Replace each matrix of a float32 or float64 stack with the iteration's result."""
+    x = stack.mT if stack.shape[1] > stack.shape[2] else stack
+    dtype, result = gemm_dtype(stack.dtype, stack.device), x
+    # The iterate is `size` times x, so that a tiny one does not underflow in float16.
+    size = (_normalise_(x) / iteration.eps).clamp_(max=1).nan_to_num_(1)
+    x = x.to(dtype)
+    with torch.autocast(stack.device.type, enabled=False):
+        for run in _runs(iteration.steps, x):
+            x = _times(_polynomial(x, size, run), x)
+            if dtype is torch.float16:
+                size = size * _normalise_(x)
+    torch.mul(x, size * iteration.scale(*stack.shape[1:]), out=result)
+
+
+def _normalise_(x: Tensor) -> Tensor:
+    """Divide each matrix by its Frobenius norm, which it returns. No square overflows."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    tiny = torch.finfo(wide).tiny
+    lines = x.mT if x.stride(2) != 1 else x
+    peak = torch.maximum(lines.amax((1, 2), True), -lines.amin((1, 2), True))
+    peak = peak.to(wide).clamp_(min=tiny)
+    if x.dtype is wide:
+        x.div_(peak)
+    # In two stages, since torch sums a long run of squares inaccurately.
+    lengths = torch.linalg.vector_norm(lines, dim=2, keepdim=True, dtype=wide)
+    norm = torch.linalg.vector_norm(lengths, dim=1, keepdim=True)
+    x.div_(norm.clamp(min=tiny))
+    return norm * peak if x.dtype is wide else norm
+
+
+def _runs(steps: Sequence[Triple], x: Tensor) -> Iterator[list[Triple]]:
+    longest = LONGEST_RUN if x.shape[2] > LEAST_ASPECT * x.shape[1] else 1
+    run: list[Triple] = []
+    error = rounding = _rounding(x)
+    for step in steps:
+        growth = max(1, step[0] ** 2)
+        if run and (len(run) == longest or error * growth > LARGEST_ERROR):
+            yield run
+            run, error = [], rounding
+        run.append(step)
+        error *= growth
+    if run:
+        yield run
+
+
+def _polynomial(x: Tensor, size: Tensor, run: list[Triple]) -> Tensor:
+    """The product of the run's P."""
+    gram, total = _symmetric(x, x.mT).mul_(size.square()), None
+    for number, (a, b, c) in enumerate(run, start=1):
+        factor = _symmetric(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        # P's products with others are symmetric only up to rounding, which a mirror would magnify.
+        total = factor if total is None else factor @ total
+        if number < len(run):
+            gram = _symmetric(factor @ gram, factor)
+    assert total is not None
+    return total
+
+
+def _times(square: Tensor, x: Tensor) -> Tensor:
+    """It lies in memory as x does."""
+    return square @ x if x.stride(2) == 1 else (x.mT @ square.mT).mT
+
+
+def _symmetric(
+    left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 0, alpha: float = 1
+) -> Tensor:
+    """alpha * left @ right + beta * added, which is known to be symmetric."""
+    count, side, _ = left.shape
+    tiles = min(MOST_TILES, side // LEAST_TILE.get(left.device.type, LEAST_DEVICE_TILE))
+    out = left.new_empty((count, side, side)) if added is None else added.clone()
+    edges = [side * tile // tiles // 16 * 16 for tile in range(1, tiles)]
+    for start, stop in itertools.pairwise([0, *edges, side]):
+        rows = out[:, start:stop, :stop]
+        rows.baddbmm_(left[:, start:stop], right[:, :, :stop], beta=beta, alpha=alpha)
+        out[:, :start, start:stop] = rows[:, :, :start].mT
+    return out
