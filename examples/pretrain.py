@@ -22,7 +22,7 @@ import fusestep
 
 WIDTH, LAYERS, HEADS, LENGTH = 64, 2, 2, 64
 BATCH, ACCUMULATION, HELD_OUT = 16, 2, 256
-SEEDS, EVALUATIONS, RATES = (1, 2, 3), 6, (0.003, 0.01, 0.03)
+SEEDS, EVALUATIONS, RATES = (1, 2, 3), 6, (0.005, 0.01, 0.02, 0.04)
 
 
 class Block(nn.Module):
@@ -177,7 +177,7 @@ def compare(worker, steps, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=240)
     parser.add_argument("--plot", type=Path, help="compare the optimizers, and draw them here")
     parser.add_argument("--no-compile", action="store_true")
     arguments, worker = parser.parse_args(), GPT()

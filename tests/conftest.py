@@ -46,6 +46,11 @@ def backend(request):
     if request.param == "gpu" and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
     on_gpu = request.param == "gpu" and torch.cuda.is_available()
+    interpreted = (
+        request.param == "gpu" and importlib.import_module("triton").knobs.runtime.interpret
+    )
+    if interpreted and request.node.get_closest_marker("needs_compiler"):
+        pytest.skip("`make test-compiled` runs it")
     with use_backend(request.param):
         if on_gpu:
             with torch.device("cuda"):

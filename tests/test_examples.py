@@ -44,3 +44,11 @@ def test_the_torchrun_example_learns_and_resumes_on_fewer_ranks(tmp_path):
     first, second = run(2), run(1)
     assert (list(first), list(second)) == ([0, 20], [40, 60])
     assert second[40] < 0.7 * first[0]
+
+
+def test_the_muon_example_learns():
+    code = "from examples.pretrain import main; main()"
+    output = run_python(code, "--steps", 36, "--no-compile").stdout
+    losses = [float(loss) for loss in re.findall(r"held-out loss (\S+)", output)]
+    assert len(losses) == 6
+    assert losses == sorted(losses, reverse=True) and losses[-1] < 3

@@ -19,6 +19,8 @@ def defined_in(tree):
             yield node.name
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield from [node.attr] * (ast.unparse(node.value) == "self")
+        elif isinstance(node, ast.ClassDef):
+            yield from (item.target.id for item in node.body if isinstance(item, ast.AnnAssign))
 
 
 def test_no_other_module_uses_one():

@@ -11,7 +11,9 @@ from tests.helpers import DTYPES, run_python
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(  # float16's accesses are bfloat16's
+    "dtype", [*DTYPES[:3], pytest.param(DTYPES[3], marks=pytest.mark.slow)], ids=str
+)
 def test_every_tensor_may_touch_a_protected_page(dtype):
     code = f"import torch; from tests.kernels.protected_pages import main; main({dtype})"
     assert run_python(code, timeout=900, PYTHONFAULTHANDLER=1).returncode == 0

@@ -131,6 +131,19 @@ def test_a_bad_label_is_a_device_side_assertion():
     assert "device-side assert" in run_python(code, check=False).stderr
 
 
+def test_muon_does_not_wait_for_the_device():
+    param = torch.zeros(300, 2100, device="cuda")
+    param.grad = torch.randn_like(param)
+    optimizer = fusestep.Muon([param], torch.ones((), device="cuda"), max_grad_norm=1.0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    values = torch.linalg.svdvals(param)
+    assert values.min() > 0.6 and values.max() < 1.3
+
+
 def test_labels_on_the_host_may_be_expanded():
     x, head = torch.randn(9, 16, device="cuda"), torch.randn(50, 16, device="cuda")
     y = torch.tensor(3).expand(9)

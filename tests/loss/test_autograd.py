@@ -23,6 +23,7 @@ def problem(rows=7, classes=11, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.needs_compiler
 def test_gradcheck_to_second_order(backend, reduction):
     x, y = problem(3, 4, torch.float64)
     weight = torch.rand(4, dtype=torch.float64)

@@ -167,6 +167,7 @@ def test_nothing_to_learn(rows):
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.needs_compiler
 def test_gemms_are_aligned_as_cublas_wants(backend, monkeypatch, dtype, reduction):
     """All of 1,033 classes but the last 9. bfloat16 operands are converted, a tile at a time."""
     calls, multiply = [], gemms.multiply

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -268,11 +269,11 @@ def test_bad_arguments_are_named(change, error, message):
         linear_cross_entropy(**{**arguments, "target": torch.tensor([0, 1]), **change})
 
 
-@pytest.mark.parametrize(
-    ("capability", "expected"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)]
-)
+@pytest.mark.parametrize(("capability", "expected"), [(7, torch.float32), (8, torch.bfloat16)])
 def test_a_gpu_without_bfloat16_takes_float32_gemms(capability, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=capability)
+    )
     cuda = torch.device("cuda")
     assert gemms.default_gemm_dtype(torch.bfloat16, torch.bfloat16, cuda) is expected
     assert gemms.default_gemm_dtype(torch.float16, torch.float16, cuda) is torch.float16

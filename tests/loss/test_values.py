@@ -44,6 +44,7 @@ def test_every_row_count(dtype, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.needs_compiler
 def test_short_rows_with_gaps_between_them(dtype, backend):
     """Rows that share a vector overlap their own steps: that must not show, even in place."""
     lengths = [*range(2, 37), *range(126, 137), *range(1019, 1027)]
@@ -114,6 +115,7 @@ def at_offset(tensor, offset):
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 @pytest.mark.parametrize("classes", [7, 37, 304, 1101])
+@pytest.mark.needs_compiler
 def test_operands_that_start_at_different_offsets(dtype, classes):
     for offset in (1, 2, 7):
         x = at_offset((torch.randn(9, classes) * 4).to(dtype), offset)
@@ -194,6 +196,7 @@ def test_bfloat16_probability_is_not_rounded_before_subtracting():
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.01, 3.0, 12.0])
+@pytest.mark.needs_compiler
 def test_error_is_within_torchs_own_or_a_few_ulp(spread):
     x, y = torch.randn(6, 50_021) * spread + 7, torch.randint(50_021, (6,))
     exact = loss_and_grad(F.cross_entropy, x.double(), y, reduction="none")

@@ -23,6 +23,7 @@ def state_bytes(optimizer, param):
 
 
 @pytest.mark.parametrize("state_dtype", [None, BF16, "8bit"], ids=str)
+@pytest.mark.needs_compiler
 def test_a_split_master_takes_the_whole_masters_steps(backend, state_dtype):
     starts = [torch.randn(shape).to(BF16) for shape in ((67, 131), 5, (2, 3, 4, 5))]
     starts[2] = starts[2].contiguous(memory_format=torch.channels_last)

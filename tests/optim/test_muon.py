@@ -5,6 +5,7 @@ import copy
 import io
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -102,11 +103,12 @@ def test_every_option(options, backend, kernel_calls):
     ("dtype", "options", "allowed", "moment_allowed"),
     [
         (F32, {}, 1e-4, 2e-7),
+        (F32, {"gemm_dtype": BF16}, 0.05, 2e-7),
         (torch.float16, {}, 1e-4, 2e-7),
         (BF16, {"weight_update": "split", "state_dtype": BF16}, 1e-4, 4e-3),
         (BF16, LEANEST, 0.05, 0.06),
     ],
-    ids=["float32", "master", "split", "leanest"],
+    ids=["float32", "bfloat16 GEMMs", "master", "split", "leanest"],
 )
 def test_every_mode(dtype, options, allowed, moment_allowed, backend):
     assert_steps_are_exact(fusestep.Muon(matrices(dtype), 1.0, **options), allowed, moment_allowed)
@@ -145,12 +147,11 @@ SPECTRA = {
 @pytest.mark.parametrize("spectrum", SPECTRA)
 @pytest.mark.parametrize("gemm_dtype", [F32, torch.float16], ids=["a CPU's", "an accelerator's"])
 def test_it_is_never_less_accurate_than_torchs(spectrum, gemm_dtype, monkeypatch):
-    monkeypatch.setattr(newton_schulz, "gemm_dtype", lambda *_: gemm_dtype)
     monkeypatch.setitem(newton_schulz.LEAST_TILE, "cpu", 16)
     for shape in [(1, 100), (50, 50), (35, 150), (130, 67)]:
         grad, errors = with_spectrum(shape, SPECTRA[spectrum]), []
         expected = -(max(1, shape[0] / shape[1]) ** 0.5) * orthogonalised(grad)
-        for kind in (fusestep.Muon, torch.optim.Muon):
+        for kind in (partial(fusestep.Muon, gemm_dtype=gemm_dtype), torch.optim.Muon):
             param = torch.zeros(shape)
             param.grad = grad.clone()
             kind([param], 1.0, momentum=0.0).step()
@@ -164,6 +165,15 @@ def test_gradients_whose_norm_float32_cannot_hold(size):
     param.grad = torch.randn(20, 90) * size
     fusestep.Muon([param], 1.0, momentum=0.0).step()
     torch.testing.assert_close(param, -orthogonalised(param.grad).float(), atol=1e-4, rtol=0)
+
+
+def test_runs_are_single_steps_if_torch_may_round_float32_gemms(monkeypatch):
+    def lengths():
+        return list(map(len, newton_schulz._runs([USUAL] * 5, torch.ones(1, 2, 8))))
+
+    assert lengths() == [5]
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    assert lengths() == [1] * 5
 
 
 def mixed(dtype=F32, **options):
@@ -290,6 +300,7 @@ def test_the_leanest_state_and_the_scratch_are_small(monkeypatch):
         ((4, 4), {"adjust_lr_fn": "rms"}, "adjust_lr_fn is 'rms'"),
         ((4, 4), {"ns_coefficients": (1, 2)}, "expected three numbers"),
         ((4, 4), {"ns_coefficients": [USUAL] * 4}, r"4 triples: expected ns_steps \(5\)"),
+        ((4, 4), {"gemm_dtype": "bf16"}, "gemm_dtype is 'bf16'"),
         ((4, 4), {"ns_steps": 100}, "ns_steps is 100"),
         ((4, 4), {"momentum": -0.1}, "momentum is -0.1"),
         ((4, 4), {"algorithm": "adamw", "betas": (0.9, 1)}, r"betas\[1\]"),

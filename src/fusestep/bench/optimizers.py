@@ -10,7 +10,7 @@ from torch import Tensor
 from .._torch import copy_each
 from ..loss.linear.gemms import default_gemm_dtype
 from ..optim import AdamW, Muon
-from ..optim.muon.newton_schulz import gemm_dtype
+from ..optim.muon.newton_schulz import default_dtype
 from .timing import OURS, Contender, Workload
 from .workloads import Setup, memory_bound
 
@@ -134,7 +134,7 @@ def muon(setup: Setup, layers: int, width: int) -> Workload:
     if default_gemm_dtype(torch.bfloat16, torch.bfloat16, ours[0].device) is torch.bfloat16:
         theirs = _copies(ours)
         contenders["torch"] = _stepping(torch.optim.Muon(theirs, lr), theirs)
-    dtype = gemm_dtype(torch.float32, ours[0].device)
+    dtype = default_dtype(torch.float32, ours[0].device)
     wide = [torch.ones(sorted(shape), dtype=dtype) / width for shape in shapes]
     tolerance = 5e-2 if "torch" in contenders or dtype.itemsize == 2 else 1e-3
     return Workload(contenders, lambda: [x @ x.T @ x for x in wide], tolerance=tolerance)

@@ -15,11 +15,10 @@ HAS_BFLOAT16_HARDWARE = torch.backends.mkldnn.is_available() and any(
 )
 
 
-@torch.compiler.assume_constant_result
 def _has_gemms(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the device has hardware for GEMMs of a 16-bit dtype."""
     if device.type == "cuda":  # `is_bf16_supported` is true on a T4 too, which only emulates it
-        return dtype is torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+        return dtype is torch.float16 or torch.cuda.get_device_properties(device).major >= 8
     return device.type == "cpu" and dtype is torch.bfloat16 and HAS_BFLOAT16_HARDWARE
 
 

@@ -6,7 +6,7 @@ steps can be taken on those small square matrices alone, and X multiplied just o
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,31 +27,32 @@ MOST_TILES = 4  # along a side
 class Iteration(NamedTuple):
     steps: Sequence[Triple]
     eps: float
+    dtype: torch.dtype | None  # of the GEMMs' operands
     scale: Callable[[int, int], float]  # of the result, by a matrix's rows and columns
 
 
-def gemm_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def default_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Never bfloat16, whose errors are eight times float16's, and which allows no runs."""
     return dtype if device.type == "cpu" or dtype is torch.float64 else torch.float16
 
 
 def _rounding(x: Tensor) -> float:
-    """`set_float32_matmul_precision` may let a CPU round the operands of a float32 GEMM."""
-    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    rounds = x.dtype is torch.float32 and precision in ("bf16", "tf32")
-    return torch.finfo(torch.bfloat16 if rounds else x.dtype).eps
+    """`set_float32_matmul_precision` may let a device round the operands of a float32 GEMM."""
+    library: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
+    narrower = {"bf16": torch.bfloat16, "tf32": torch.float16}.get(library.matmul.fp32_precision)
+    return torch.finfo(narrower if narrower and x.dtype is torch.float32 else x.dtype).eps
 
 
 def orthogonalise_(stack: Tensor, iteration: Iteration) -> None:
     """Replace each matrix of a float32 or float64 stack with the iteration's result."""
     x = stack.mT if stack.shape[1] > stack.shape[2] else stack
-    dtype, result = gemm_dtype(stack.dtype, stack.device), x
+    dtype, result = iteration.dtype or default_dtype(stack.dtype, stack.device), x
     # The iterate is `size` times x, so that a tiny one does not underflow in float16.
     size = (_normalise_(x) / iteration.eps).clamp_(max=1).nan_to_num_(1)
     x = x.to(dtype)
     with torch.autocast(stack.device.type, enabled=False):
         for run in _runs(iteration.steps, x):
-            x = _times(_polynomial(x, size, run), x)
+            x = _after(run, x, size)
             if dtype is torch.float16:
                 size = size * _normalise_(x)
     torch.mul(x, size * iteration.scale(*stack.shape[1:]), out=result)
@@ -88,23 +89,26 @@ def _runs(steps: Sequence[Triple], x: Tensor) -> Iterator[list[Triple]]:
         yield run
 
 
-def _polynomial(x: Tensor, size: Tensor, run: list[Triple]) -> Tensor:
-    """The product of the run's P."""
+def _after(run: list[Triple], x: Tensor, size: Tensor) -> Tensor:
     gram, total = _symmetric(x, x.mT).mul_(size.square()), None
     for number, (a, b, c) in enumerate(run, start=1):
         factor = _symmetric(gram, gram, gram, beta=b, alpha=c)
+        if len(run) == 1:  # in 16 bits, adding `a` would round away most of the diagonal
+            return _times(factor, x, a)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         # P's products with others are symmetric only up to rounding, which a mirror would magnify.
         total = factor if total is None else factor @ total
         if number < len(run):
             gram = _symmetric(factor @ gram, factor)
     assert total is not None
-    return total
+    return _times(total, x, 0)
 
 
-def _times(square: Tensor, x: Tensor) -> Tensor:
-    """It lies in memory as x does."""
-    return square @ x if x.stride(2) == 1 else (x.mT @ square.mT).mT
+def _times(square: Tensor, x: Tensor, beta: float) -> Tensor:
+    """square @ x + beta * x, which lies in memory as x does."""
+    if x.stride(2) == 1:
+        return torch.baddbmm(x, square, x, beta=beta)
+    return torch.baddbmm(x.mT, x.mT, square.mT, beta=beta).mT
 
 
 def _symmetric(

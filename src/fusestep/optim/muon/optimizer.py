@@ -41,8 +41,8 @@ class Muon(FusedOptimizer):
         B = momentum * B + (1 - momentum) * g     X = (1 - momentum) * g + momentum * B
         W = (1 - lr * weight_decay) * W - lr * r * orthogonalised(X)
 
-    Arguments that torch has mean what they mean there, and `adjust_lr_fn` chooses r. Those from
-    `max_grad_norm` on are `fusestep.AdamW`'s, as are `grad_norm` and `step_skipped`.
+    Arguments that torch has mean what they mean there, and `adjust_lr_fn` chooses r. Those not
+    listed here are `fusestep.AdamW`'s, as are `grad_norm` and `step_skipped`.
 
     A group with `"algorithm": "adamw"` takes AdamW's options, and steps as `fusestep.AdamW` does.
     In any other, a parameter of more than two axes needs `"flatten"`: True for its first axis
@@ -51,6 +51,8 @@ class Muon(FusedOptimizer):
     Args:
         ns_coefficients: The iteration's (a, b, c), or a list with one such triple for each step.
         cautious_decay: Do not decay a weight whose sign is opposite to that of orthogonalised(X).
+        gemm_dtype: Of the iteration. None is float32 on a CPU and float16 elsewhere, or float64 for
+            float64. bfloat16, which torch uses, is the least accurate.
 
     Example:
         >>> import fusestep
@@ -78,6 +80,7 @@ class Muon(FusedOptimizer):
         max_grad_norm: float | None = None,
         weight_update: str = "master",
         state_dtype: torch.dtype | str | None = None,
+        gemm_dtype: torch.dtype | None = None,
         seed: int | None = 0,
         fused: bool | None = None,
     ) -> None:
@@ -96,6 +99,7 @@ class Muon(FusedOptimizer):
             "max_grad_norm": max_grad_norm,
             "weight_update": weight_update,
             "state_dtype": state_dtype,
+            "gemm_dtype": gemm_dtype,
             "seed": seed,
             "fused": fused,
         }

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._kernels.contract import FLOAT_DTYPES
 from ..._torch import flattened_by_fsdp
 from ..options import Group, check_rates, require_number
 from .newton_schulz import Iteration, Triple
@@ -31,6 +32,11 @@ def check_options(group: Group, *, new: bool) -> None:
     for name in ("nesterov", "cautious_decay", "flatten"):
         if group[name] not in (True, False, None):
             raise ValueError(f"{name} is {group[name]!r}: expected True or False")
+    if group["gemm_dtype"] not in (None, *FLOAT_DTYPES):
+        raise ValueError(
+            f"gemm_dtype is {group['gemm_dtype']!r}: expected None, or torch's float32, float64, "
+            "bfloat16 or float16"
+        )
     for name in ADAMW_ONLY:
         if new and group.get(name):
             raise ValueError(f'{name} is for a group whose "algorithm" is "adamw", not for Muon')
@@ -60,7 +66,9 @@ def _steps(group: Group) -> list[Triple]:
 
 
 def iteration(group: Group) -> Iteration:
-    return Iteration(_steps(group), float(group["eps"]), ADJUSTMENTS[group["adjust_lr_fn"]])
+    return Iteration(
+        _steps(group), float(group["eps"]), group["gemm_dtype"], ADJUSTMENTS[group["adjust_lr_fn"]]
+    )
 
 
 def require_unflattened(name: str, param: Tensor) -> None:
