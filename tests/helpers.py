@@ -1,6 +1,5 @@
 """Independent float64 answers, and comparisons in units of the last place."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -9,6 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+
+from fusestep.bench.timing import Contender, peak_bytes
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "reference"
@@ -145,7 +146,4 @@ def run_python(code, *arguments, timeout=240, check=True, **environment):
 
 def torch_peak_bytes(run):
     """The most that torch holds during the call, beyond what it held before."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    return peak_bytes(Contender(run), "cpu")

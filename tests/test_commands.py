@@ -23,7 +23,7 @@ def test_check_passes(backend, capsys):
     with torch.device("cpu"):
         assert main(["check", "--backend", backend]) == 0
     output = capsys.readouterr().out
-    assert "37 of 37 checks passed" in output
+    assert "39 of 39 checks passed" in output
     chosen = "bfloat16" if gemms.HAS_BFLOAT16_HARDWARE else "float32"
     assert torch.cuda.is_available() or f"bfloat16 heads take {chosen} GEMMs" in output
 

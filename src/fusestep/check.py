@@ -22,6 +22,7 @@ from .loss import (
     linear_cross_entropy,
     linear_divergence,
     linear_log_probs,
+    linear_top_k,
     log_probs,
 )
 from .loss.linear.gemms import PROCESSOR, default_gemm_dtype
@@ -129,6 +130,43 @@ def _linear_divergence(dtype: torch.dtype) -> Pairs:
     )
 
 
+def _top_k(dtype: torch.dtype) -> Pairs:
+    teacher = _exact_operands(dtype)
+    top_k = linear_top_k(teacher[0], teacher[1], 5)
+    expected = F.linear(*(operand.double() for operand in teacher)).log_softmax(-1)
+
+    def few(log_probs: Tensor) -> Tensor:
+        tail = log_probs.scatter(1, top_k.ids, -math.inf).logsumexp(1, keepdim=True)
+        return torch.cat([log_probs.gather(1, top_k.ids), tail], 1)
+
+    pairs = _compare(
+        lambda x, w: linear_divergence(x, w, top_k, beta=0.5),
+        lambda x, w: _exact_divergence(few(x @ w.T), few(expected), 0.5).mean(),
+        _exact_operands(dtype),
+        torch.Size(),
+    )
+    return [(top_k.log_probs, expected.topk(5).values), *pairs]
+
+
+def _sampled_scores(dtype: torch.dtype) -> Pairs:
+    """With a temperature for each row: over every class, and then over a support."""
+    support, temperature = torch.rand(9, 203).argsort()[:, :6], 2.0 ** torch.randint(3, (9,))
+    labels, ids = support[:, 0], support[:, 1:3]
+
+    def ours(x: Tensor, w: Tensor) -> Tensor:
+        call: Any = functools.partial(
+            linear_log_probs, x, w, labels, temperature=temperature, ids=ids
+        )
+        return torch.column_stack([*call()[:4], *call(support=support)[:4]])
+
+    def exact(x: Tensor, w: Tensor) -> Tensor:
+        z, places = x @ w.T / temperature[:, None], torch.arange(3).expand(9, 3)
+        kept = _exact_scores(z.gather(1, support), places[:, 0], places[:, 1:])
+        return torch.column_stack([_exact_scores(z, labels, ids), kept])
+
+    return _compare(ours, exact, _exact_operands(dtype), torch.Size((9, 10)))
+
+
 def _exact_operands(dtype: torch.dtype) -> list[Tensor]:
     """A hidden state and a head, of halves and ones, so that 16-bit logits are exact."""
     return [(torch.randint(-2, 3, (rows, 16)) / 2).to(dtype) for rows in (9, 203)]
@@ -229,6 +267,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
     for name, check in (kinds | usual_dtypes_only).items():
         for dtype in FLOAT_DTYPES if name in kinds else (torch.float32, torch.bfloat16):
             yield f"{name}, {str(dtype).removeprefix('torch.')}", functools.partial(check, dtype)
+    yield "top k, and the divergence from it, float32", functools.partial(_top_k, torch.float32)
+    yield "support and temperatures, float32", functools.partial(_sampled_scores, torch.float32)
     yield "Adam, split master and 8-bit moments", _lean_adam
     yield "Muon, float32", functools.partial(_muon, torch.float32)
     lean = functools.partial(_muon, torch.bfloat16, weight_update="split", state_dtype="8bit")

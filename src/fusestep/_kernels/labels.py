@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._torch import assert_async
+from .._torch import assert_async, in_torch_func
 from .tensors.memory import is_wrapper
 
 
@@ -28,6 +28,19 @@ def check_ids(ids: Tensor, live: Tensor, classes: int) -> None:
             f"ids holds {int(ids[tuple(position)])} at position {position}, which is out of "
             f"bounds: expected a class in [0, {classes}), or -1 as padding"
         )
+
+
+def require(good: Tensor, kind: type[Exception], name: str, values: Tensor, problem: str) -> None:
+    """Raise for the first of these values that is not good."""
+    if in_torch_func():  # vmap allows no branch on a value, but indexing checks its bounds
+        index = torch.where(good, 0, 1).reshape(-1)
+        torch.zeros(1, device=good.device).gather(0, index)
+    elif not can_be_read(good):
+        assert_async(good.all(), f"{name} holds a value that {problem}")
+    elif not good.all():
+        position = (~good).nonzero()[0].tolist()
+        value = values[tuple(position)].item()
+        raise kind(f"{name} holds {value} at position {position}, which {problem}")
 
 
 def can_be_read(tensor: Tensor) -> bool:

@@ -7,7 +7,14 @@ from typing import Any
 from torch import bfloat16
 
 from .optimizers import adamw, muon
-from .post_training import distillation, linear_distillation, linear_scores, scores
+from .post_training import (
+    distillation,
+    linear_distillation,
+    linear_scores,
+    scores,
+    top_k,
+    top_k_distillation,
+)
 from .timing import Workload
 from .workloads import Setup, changing_loss, linear_loss, loss, onnxruntime_loss
 
@@ -53,6 +60,14 @@ CPU_CASES: Cases = {
     ),
     "linear divergence 4096x32x49152": partial(
         linear_distillation, rows=4096, width=32, classes=49152
+    ),
+    "top-k 1024x576x49152": partial(top_k, rows=1024, width=576, classes=49152, k=32),
+    "top-k 4096x32x49152": partial(top_k, rows=4096, width=32, classes=49152, k=32),
+    "top-k divergence 1024x576x49152": partial(
+        top_k_distillation, rows=1024, width=576, classes=49152, k=32
+    ),
+    "top-k divergence 4096x32x49152": partial(
+        top_k_distillation, rows=4096, width=32, classes=49152, k=32
     ),
     "adamw 64M": partial(adamw, tensors=16, size=4_000_000),
     "adamw 1000x768": partial(adamw, tensors=1000, size=768),

@@ -11,7 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..loss import Scores, divergence, linear_divergence, linear_log_probs, log_probs
+from ..loss import (
+    Scores,
+    TopK,
+    divergence,
+    linear_divergence,
+    linear_log_probs,
+    linear_top_k,
+    log_probs,
+)
 from .timing import OURS, Contender, Workload
 from .workloads import Setup, differentiated, gemm_floor, hidden_and_head, memory_bound, torch_peers
 
@@ -103,3 +111,37 @@ def linear_distillation(setup: Setup, rows: int, width: int, classes: int) -> Wo
     if trl := _trl_function("chunked_divergence", "ChunkedDivergenceFunction"):
         functions["TRL"] = lambda x, w, y, v: trl(x, w, None, y, v, None, BETA)[0].mean()
     return _on_heads(setup, functions, leaves, *teacher)
+
+
+def _stock_top_k(x: Tensor, head: Tensor, k: int) -> list[Tensor]:
+    logits = F.linear(x, head)
+    return [logits.topk(k).values - logits.logsumexp(-1, keepdim=True)]
+
+
+def top_k(setup: Setup, rows: int, width: int, classes: int, k: int) -> Workload:
+    x, head = (leaf.detach() for leaf in hidden_and_head(setup.scaled(rows), width, classes))
+    contenders = {
+        OURS: Contender(lambda: [linear_top_k(x, head, k).log_probs]),
+        "torch eager": Contender(partial(_stock_top_k, x, head, k)),
+    }
+    if setup.compile:
+        contenders["torch.compile"] = Contender(partial(torch.compile(_stock_top_k), x, head, k))
+    logits = x @ head.T
+    return Workload(contenders, lambda: torch.mm(x, head.T, out=logits))
+
+
+def _stock_top_k_divergence(x: Tensor, head: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:
+    """Its tail is one minus a sum, which is quicker than ours, and less accurate."""
+    logits = F.linear(x, head)
+    student = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)
+    s, t = (torch.cat([p, (-p.logsumexp(1, True).expm1()).log()], 1) for p in (student, teacher))
+    return (t.exp() * (t - s)).sum(1).mean()
+
+
+def top_k_distillation(setup: Setup, rows: int, width: int, classes: int, k: int) -> Workload:
+    leaves = hidden_and_head(setup.scaled(rows), width, classes)
+    x, head = (t.detach() + torch.randn_like(t) * t.std().item() / 3 for t in leaves)
+    teacher = linear_top_k(x, head, k, temperature=0.5)
+    ours = differentiated(lambda x, w, *few: linear_divergence(x, w, TopK(*few)), leaves, *teacher)
+    peers = torch_peers(setup, _stock_top_k_divergence, leaves, *teacher)
+    return Workload({OURS: ours, **peers}, gemm_floor(leaves[0], leaves[1]))

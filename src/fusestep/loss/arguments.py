@@ -39,7 +39,10 @@ def _number(name: str, value: Any) -> float:
     if value.numel() != 1:
         raise ValueError(f"{name} has shape {list(value.shape)}: expected one number")
     if value.requires_grad or unpack_dual(value).tangent is not None:
-        raise TypeError(f"{name} is a Tensor that needs a gradient, and would get none: detach it")
+        remedy = "detach it"
+        if name.endswith("logit_scale"):
+            remedy = "to learn it, multiply the input by it instead"
+        raise TypeError(f"{name} is a Tensor that needs a gradient, and would get none: {remedy}")
     return float(value.item())
 
 
@@ -58,6 +61,30 @@ def checked_temperature(temperature: float) -> float:
     if not 0 < (number := _number("temperature", temperature)) < math.inf:
         raise ValueError(f"temperature is {temperature}: expected a finite number above 0")
     return number
+
+
+def tempered(transform: LogitTransform, temperature: float) -> LogitTransform:
+    """Dividing by the temperature is the same as dividing both the scale and the softcap."""
+    temperature, (scale, softcap) = checked_temperature(temperature), transform
+    return LogitTransform(scale / temperature, None if softcap is None else softcap / temperature)
+
+
+def checked_mask(mask: Tensor | None, logits: Tensor, may_be_on_host: bool) -> Tensor | None:
+    if mask is None:
+        return None
+    on_host = may_be_on_host and isinstance(mask, Tensor) and mask.is_cpu
+    check_tensor("mask", mask, None if on_host else logits.device)
+    if mask.dtype not in (torch.bool, *LABEL_DTYPES):
+        raise TypeError(
+            f"mask has dtype {mask.dtype}: expected booleans or integers. Pass mask.bool(); or, to "
+            "weight the rows, use reduction='none'"
+        )
+    if mask.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}: expected {list(logits.shape[:-1])}, "
+            "one for each row"
+        )
+    return mask.bool()
 
 
 def checked_share(name: str, share: float) -> float:

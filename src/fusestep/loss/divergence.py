@@ -8,22 +8,24 @@ from torch import Tensor
 from .._dtensor import any_dtensor
 from .._kernels.contract import DivergenceSpec
 from .arguments import (
-    LABEL_DTYPES,
     check_floating,
     check_reduction,
-    check_tensor,
+    checked_mask,
     checked_normalizer,
     checked_share,
     checked_temperature,
     class_axis,
     computed,
+    tempered,
 )
-from .entry_points import DIVERGENCE
+from .entry_points import DIVERGENCE, TOP_K_DIVERGENCE
 from .head import Head, blank_logits, check_gemm_options, checked_head
 from .linear.driver import chunked
 from .linear.gemms import default_gemm_dtype
 from .rows.divergence import Divergence
+from .rows.top_k import TopKDivergence
 from .sharded.gathering import gathered_for
+from .top_k import TopK, checked_top_k
 
 
 class _Options(TypedDict, total=False):
@@ -34,6 +36,7 @@ class _Options(TypedDict, total=False):
     mask: Tensor | None
     reduction: str
     normalizer: float | Tensor | None
+    tail: bool
 
 
 class _LinearOptions(_Options, total=False):
@@ -42,7 +45,6 @@ class _LinearOptions(_Options, total=False):
 
 
 def _check_pair(logits: Tensor, teacher: Tensor) -> None:
-    class_axis(-1, logits.ndim)
     check_floating("teacher_input", teacher, logits.device)
     if teacher.ndim != logits.ndim or teacher.shape[:-1] != logits.shape[:-1]:
         raise ValueError(
@@ -54,24 +56,6 @@ def _check_pair(logits: Tensor, teacher: Tensor) -> None:
             f"the student has {logits.shape[-1]} classes and the teacher {teacher.shape[-1]}: "
             "expected one vocabulary. If the larger is only padded, slice the padding off"
         )
-
-
-def _checked_mask(mask: Tensor | None, logits: Tensor, may_be_on_host: bool) -> Tensor | None:
-    if mask is None:
-        return None
-    on_host = may_be_on_host and isinstance(mask, Tensor) and mask.is_cpu
-    check_tensor("mask", mask, None if on_host else logits.device)
-    if mask.dtype not in (torch.bool, *LABEL_DTYPES):
-        raise TypeError(
-            f"mask has dtype {mask.dtype}: expected booleans or integers. Pass mask.bool(); or, to "
-            "weight the rows, use reduction='none'"
-        )
-    if mask.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"mask has shape {list(mask.shape)}: expected {list(logits.shape[:-1])}, "
-            "one for each row"
-        )
-    return mask.bool()
 
 
 def _checked_reduction(reduction: str, normalizer: Any, logits: Tensor) -> Tensor | None:
@@ -97,10 +81,25 @@ def _refuse_dtensors(*tensors: Any) -> None:
         )
 
 
+def _to_top_k(
+    logits: Tensor, top_k: TopK, spec: DivergenceSpec, mask: Tensor | None, options: tuple[Any, ...]
+) -> tuple[TopKDivergence, list[Tensor]]:
+    """The row loss, with its `options`; and the teacher's tensors. `mask` has been checked."""
+    _refuse_dtensors(*top_k)
+    student_only = DivergenceSpec(spec.beta, student=tempered(spec.student, spec.temperature))
+    teacher = checked_top_k(top_k, logits, mask)
+    return TopKDivergence(student_only, *options), list(map(_constant, teacher))
+
+
+def _require_tail(tail: bool) -> None:
+    if not tail:
+        raise ValueError("tail is False, but the teacher has every class: expected a TopK")
+
+
 @overload
 def divergence(
     input: Tensor,
-    teacher_input: Tensor,
+    teacher_input: Tensor | TopK,
     *,
     return_entropy: Literal[False] = False,
     **options: Unpack[_Options],
@@ -110,7 +109,7 @@ def divergence(
 @overload
 def divergence(
     input: Tensor,
-    teacher_input: Tensor,
+    teacher_input: Tensor | TopK,
     *,
     return_entropy: Literal[True],
     **options: Unpack[_Options],
@@ -119,13 +118,17 @@ def divergence(
 
 @overload
 def divergence(
-    input: Tensor, teacher_input: Tensor, *, return_entropy: bool, **options: Unpack[_Options]
+    input: Tensor,
+    teacher_input: Tensor | TopK,
+    *,
+    return_entropy: bool,
+    **options: Unpack[_Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 def divergence(
     input: Tensor,
-    teacher_input: Tensor,
+    teacher_input: Tensor | TopK,
     *,
     beta: float = 0.0,
     temperature: float = 1.0,
@@ -133,6 +136,7 @@ def divergence(
     reduction: str = "mean",
     normalizer: float | Tensor | None = None,
     return_entropy: bool = False,
+    tail: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """How far a student's distribution S is from a teacher's T, each softmax(logits / temperature).
 
@@ -144,13 +148,16 @@ def divergence(
 
     Args:
         input: The student's logits, (..., classes): float32, float64, bfloat16 or float16.
-        teacher_input: The teacher's, of the same shape. Its dtype may differ.
+        teacher_input: The teacher's, of the same shape; its dtype may differ. Or a `TopK`, which
+            is taken as given, so that `temperature` is the student's alone.
         beta: 0 to 1.
         temperature: Above 0.
         mask: (...), true for the rows that count. The others are 0, whatever they hold.
         reduction: "mean", "sum" or "none". The mean is over the rows that count; 0 if none does.
         normalizer: Replaces the mean's divisor, as for a batch split into micro-batches.
         return_entropy: Also return each row's entropy of S, detached; 0 in masked rows.
+        tail: For a `TopK`. If true, all other classes count as one more, on both sides. If false,
+            both sides are renormalised over the K.
 
     Returns:
         The loss, in float32 (float64 for float64); or `(loss, entropy)` with `return_entropy`.
@@ -165,13 +172,21 @@ def divergence(
     )
     check_floating("input", input)
     _refuse_dtensors(input, teacher_input, mask, normalizer)
-    _check_pair(input, teacher_input)
-    if teacher_input.dtype is torch.float64:
-        input = input.double()
+    class_axis(-1, input.ndim)
+    if not isinstance(teacher_input, TopK):
+        _require_tail(tail)
+        _check_pair(input, teacher_input)
+        if teacher_input.dtype is torch.float64:
+            input = input.double()
     spec = DivergenceSpec(checked_share("beta", beta), checked_temperature(temperature))
-    others = _checked_mask(mask, input, False), _checked_reduction(reduction, normalizer, input)
-    tensors = (input, _constant(teacher_input), *others)
-    loss, entropy = DIVERGENCE.on_logits(Divergence(spec, reduction), tensors)
+    others = checked_mask(mask, input, False), _checked_reduction(reduction, normalizer, input)
+    if isinstance(teacher_input, TopK):
+        options = reduction, bool(tail), bool(return_entropy)
+        row_loss, teacher = _to_top_k(input, teacher_input, spec, others[0], options)
+        loss, entropy = TOP_K_DIVERGENCE.on_logits(row_loss, (input, *teacher, *others))
+    else:
+        tensors = (input, _constant(teacher_input), *others)
+        loss, entropy = DIVERGENCE.on_logits(Divergence(spec, reduction), tensors)
     return (loss, entropy) if return_entropy else loss
 
 
@@ -179,8 +194,8 @@ def divergence(
 def linear_divergence(
     input: Tensor,
     head: Head | Tensor,
-    teacher_input: Tensor,
-    teacher_head: Head | Tensor,
+    teacher_input: Tensor | TopK,
+    teacher_head: Head | Tensor | None = None,
     *,
     return_entropy: Literal[False] = False,
     **options: Unpack[_LinearOptions],
@@ -191,8 +206,8 @@ def linear_divergence(
 def linear_divergence(
     input: Tensor,
     head: Head | Tensor,
-    teacher_input: Tensor,
-    teacher_head: Head | Tensor,
+    teacher_input: Tensor | TopK,
+    teacher_head: Head | Tensor | None = None,
     *,
     return_entropy: Literal[True],
     **options: Unpack[_LinearOptions],
@@ -203,8 +218,8 @@ def linear_divergence(
 def linear_divergence(
     input: Tensor,
     head: Head | Tensor,
-    teacher_input: Tensor,
-    teacher_head: Head | Tensor,
+    teacher_input: Tensor | TopK,
+    teacher_head: Head | Tensor | None = None,
     *,
     return_entropy: bool,
     **options: Unpack[_LinearOptions],
@@ -214,8 +229,8 @@ def linear_divergence(
 def linear_divergence(
     input: Tensor,
     head: Head | Tensor,
-    teacher_input: Tensor,
-    teacher_head: Head | Tensor,
+    teacher_input: Tensor | TopK,
+    teacher_head: Head | Tensor | None = None,
     *,
     beta: float = 0.0,
     temperature: float = 1.0,
@@ -223,18 +238,19 @@ def linear_divergence(
     reduction: str = "mean",
     normalizer: float | Tensor | None = None,
     return_entropy: bool = False,
+    tail: bool = True,
     max_scratch_bytes: int | None = None,
     gemm_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`divergence` of two heads' logits, which never exist whole. Masked rows cost nothing.
 
-    A mean or a sum takes four GEMMs, all in forward; "none" takes six. Options not listed here are
-    `divergence`'s.
+    A mean or a sum takes four GEMMs, all in forward; "none" takes six. With a `TopK`, they take
+    three and four. Options not listed here are `divergence`'s.
 
     Args:
         input: The student's hidden states, (..., features).
         head: A `Head`, or a weight (classes, features).
-        teacher_input: The teacher's, (..., its own features).
+        teacher_input: The teacher's, (..., its own features). Or a `TopK`, with no head.
         teacher_head: With as many classes as `head`.
         mask: With input on a GPU it may stay on the CPU; only then can rows be skipped there.
         max_scratch_bytes: As in `linear_cross_entropy`, for both heads together.
@@ -245,21 +261,35 @@ def linear_divergence(
         >>> linear_divergence(hidden, weight, torch.ones(3, 1), torch.tensor([[0.0], [2.0]]))
         tensor(0.3278)
     """
-    head, teacher_head = gathered_for(input, head, teacher_head)
+    head, whole_teacher_head = gathered_for(input, head, teacher_head)
     student, transform = checked_head(head, input)
-    teacher, teacher_transform = checked_head(teacher_head, teacher_input, "teacher_")
-    _refuse_dtensors(*student, *teacher, mask, normalizer)
     check_gemm_options(max_scratch_bytes, gemm_dtype)
-    dtype = gemm_dtype or torch.promote_types(
-        *(default_gemm_dtype(x.dtype, w.dtype, x.device) for x, w, _ in (student, teacher))
-    )
+    spec = DivergenceSpec(checked_share("beta", beta), checked_temperature(temperature), transform)
+    dtype = default_gemm_dtype(input.dtype, student[1].dtype, input.device)
+    teacher: Any = ()
+    if isinstance(teacher_input, TopK) != (teacher_head is None):
+        raise TypeError(
+            "expected the teacher as teacher_input and teacher_head, or as a TopK alone"
+        )
+    if not isinstance(teacher_input, TopK):
+        _require_tail(tail)
+        teacher, teacher_transform = checked_head(whole_teacher_head, teacher_input, "teacher_")
+        x, weight, _ = teacher
+        dtype = torch.promote_types(dtype, default_gemm_dtype(x.dtype, weight.dtype, x.device))
+    _refuse_dtensors(*student, *teacher, mask, normalizer)
+    dtype = gemm_dtype or dtype
     logits = blank_logits(input, student[1], dtype)
-    _check_pair(logits, blank_logits(teacher_input, teacher[1], dtype))
-    options = checked_share("beta", beta), checked_temperature(temperature)
-    row_loss = Divergence(DivergenceSpec(*options, transform, teacher_transform), reduction)
-    others = _checked_mask(mask, logits, True), _checked_reduction(reduction, normalizer, logits)
-    tensors = (*student, *map(_constant, teacher), *others)
-    loss, entropy = DIVERGENCE.on_heads(
-        chunked(row_loss, tensors, dtype, max_scratch_bytes), tensors
-    )
+    others = checked_mask(mask, logits, True), _checked_reduction(reduction, normalizer, logits)
+
+    row_loss: Divergence
+    if isinstance(teacher_input, TopK):
+        options = reduction, bool(tail), bool(return_entropy)
+        row_loss, teacher = _to_top_k(logits, teacher_input, spec, others[0], options)
+        run = TOP_K_DIVERGENCE.on_heads
+    else:
+        _check_pair(logits, blank_logits(teacher_input, teacher[1], dtype))
+        row_loss = Divergence(spec._replace(teacher=teacher_transform), reduction)
+        run, teacher = DIVERGENCE.on_heads, map(_constant, teacher)
+    tensors = (*student, *teacher, *others)
+    loss, entropy = run(chunked(row_loss, tensors, dtype, max_scratch_bytes), tensors)
     return (loss, entropy) if return_entropy else loss

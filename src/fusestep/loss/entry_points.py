@@ -6,7 +6,10 @@ from .autograd import Run, with_autograd
 from .linear.driver import Chunked
 from .rows.cross_entropy import CrossEntropy
 from .rows.divergence import Divergence
+from .rows.gathered import Gathered
 from .rows.scores import TokenScores
+from .rows.tempered import TemperedScores
+from .rows.top_k import TopClasses, TopKDivergence
 
 _HEAD = ("hidden", "head", "bias")
 
@@ -29,3 +32,7 @@ def register(name: str, kind: Any) -> EntryPoints:
 CROSS_ENTROPY = register("cross_entropy", CrossEntropy)
 SCORES = register("log_probs", TokenScores)
 DIVERGENCE = register("divergence", Divergence)
+TEMPERED_SCORES = register("tempered_log_probs", TemperedScores)
+GATHERED = register("gathered_logits", Gathered)
+TOP_K = register("top_k", TopClasses)
+TOP_K_DIVERGENCE = register("top_k_divergence", TopKDivergence)

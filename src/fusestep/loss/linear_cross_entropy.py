@@ -11,7 +11,7 @@ from .._dtensor import is_dtensor
 from .arguments import checked_tensors, loss_spec
 from .cross_entropy import SharedOptions, call_options, cross_entropy
 from .entry_points import CROSS_ENTROPY
-from .head import blank_logits, check_gemm_options, check_operands
+from .head import Head, blank_logits, check_gemm_options, check_operands
 from .linear.driver import chunked
 from .linear.gemms import default_gemm_dtype
 from .rows.cross_entropy import CrossEntropy
@@ -31,7 +31,7 @@ class _Options(SharedOptions, total=False):
 @overload
 def linear_cross_entropy(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Tensor | Head,
     target: Tensor,
     *,
     return_stats: Literal[False] = False,
@@ -42,7 +42,7 @@ def linear_cross_entropy(
 @overload
 def linear_cross_entropy(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Tensor | Head,
     target: Tensor,
     *,
     return_stats: Literal[True],
@@ -53,7 +53,7 @@ def linear_cross_entropy(
 @overload
 def linear_cross_entropy(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Tensor | Head,
     target: Tensor,
     *,
     return_stats: bool,
@@ -63,7 +63,7 @@ def linear_cross_entropy(
 
 def linear_cross_entropy(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Tensor | Head,
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
@@ -88,7 +88,7 @@ def linear_cross_entropy(
     Args:
         input: (..., features). It may be 16-bit while `linear_weight` is float32.
         linear_weight: (classes, features). torch's (classes, d1, ..., features) is accepted, but
-            takes whole logits.
+            takes whole logits. A `Head` also gives `linear_bias`, `logit_scale` and `softcap`.
         target: Labels (...), or probabilities (..., classes). With input on a GPU, labels may stay
             on the CPU; only then can ignored rows be skipped there without a synchronisation.
         linear_bias: (classes,).
@@ -104,6 +104,8 @@ def linear_cross_entropy(
         >>> linear_cross_entropy(hidden, head, torch.tensor([3, -100]))
         tensor(2.3026)
     """
+    head = _one_head(linear_weight, linear_bias, logit_scale, softcap)
+    linear_weight, linear_bias, logit_scale, softcap = head
     linear_weight, linear_bias, target, weight, sample_weight, normalizer = gathered_for(
         input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
     )
@@ -137,6 +139,17 @@ def linear_cross_entropy(
     loss = chunked(CrossEntropy(spec, bool(return_stats)), tensors, dtype, max_scratch_bytes)
     run = sharded_linear if is_dtensor(input) else CROSS_ENTROPY.on_heads
     return with_stats(run(loss, tensors))
+
+
+def _one_head(given: Tensor | Head, bias: Any, logit_scale: Any, softcap: Any) -> Head:
+    if not isinstance(given, Head):
+        return Head(given, bias, logit_scale, softcap)
+    if bias is not None or softcap is not None or logit_scale != 1:
+        raise ValueError(
+            "linear_weight is a Head: expected linear_bias, logit_scale and softcap in it, "
+            "and not as keywords"
+        )
+    return given
 
 
 def _whole_logits(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

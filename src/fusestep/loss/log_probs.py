@@ -1,29 +1,30 @@
 """`log_probs` and `linear_log_probs`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._dtensor import any_dtensor, is_dtensor
-from .._kernels.contract import LogitTransform, LossSpec
-from .arguments import (
-    LABEL_DTYPES,
-    check_floating,
-    check_tensor,
-    checked_ignore_index,
-    checked_temperature,
-    class_axis,
-    computed,
-)
-from .entry_points import SCORES
+from .._kernels.contract import LogitTransform, LossSpec, working_dtype
+from .._kernels.labels import require
+from .arguments import check_floating, checked_ignore_index, class_axis, computed, tempered
+from .base import Tensors
+from .class_lists import checked_classes
+from .entry_points import GATHERED, SCORES, TEMPERED_SCORES, EntryPoints
 from .head import Head, blank_logits, check_gemm_options, checked_head
 from .linear.driver import chunked
 from .linear.gemms import default_gemm_dtype
+from .rows.base import RowLoss
+from .rows.gathered import Gathered
 from .rows.scores import TokenScores
+from .rows.tempered import TemperedScores
 from .sharded.dtensors import sharded, sharded_linear
 from .sharded.gathering import gathered_for
+from .support import Support
 
 
 class Scores(NamedTuple):
@@ -32,7 +33,7 @@ class Scores(NamedTuple):
     The first four are differentiable. All but `selected` have the target's shape.
 
     Attributes:
-        log_prob: L at the target.
+        log_prob: L at the target. None without one.
         entropy: -sum(exp(L) * L).
         logsumexp: Of z.
         selected: L at `ids`, and 0 at their padding. None without `ids`.
@@ -50,56 +51,95 @@ class Scores(NamedTuple):
     log_sum_squares: Tensor | None = None
 
 
-def _checked_classes(name: str, classes: Tensor, logits: Tensor, may_be_on_host: bool) -> Tensor:
-    """`target` has the shape of the logits' rows, and `ids` one more axis."""
-    on_host = may_be_on_host and isinstance(classes, Tensor) and classes.is_cpu
-    check_tensor(name, classes, None if on_host else logits.device)
-    if classes.dtype not in LABEL_DTYPES:
-        raise TypeError(f"{name} has dtype {classes.dtype}: expected integer classes")
-    rows, is_ids = list(logits.shape[:-1]), name == "ids"
-    if list(classes.shape[:-1] if is_ids else classes.shape) != rows or (
-        is_ids and not classes.ndim
-    ):
-        expected = f"{rows} and one more axis" if is_ids else rows
-        raise ValueError(
-            f"{name} has shape {list(classes.shape)}: expected {expected}, for logits "
-            f"{list(logits.shape)} with the classes last"
+class _Call:
+    """The checked arguments of either function. `logits` need have no values."""
+
+    def __init__(
+        self,
+        logits: Tensor,
+        transform: LogitTransform,
+        classes: dict[str, Any],
+        ignore_index: int,
+        temperature: float | Tensor,
+        moments: bool,
+        may_be_on_host: bool,
+    ) -> None:
+        dim, is_number = class_axis(-1, logits.ndim), _is_number(temperature)
+        target, self.ids, support = (
+            None if value is None else checked_classes(name, value, logits, may_be_on_host)
+            for name, value in classes.items()
         )
-    return classes.long()
+        self.has_target, ignore_index = target is not None, checked_ignore_index(ignore_index)
+        scale, softcap = tempered(transform, temperature if is_number else 1)  # type: ignore[arg-type]
+        spec = LossSpec(dim, "none", ignore_index, logit_scale=scale, softcap=softcap)
+        self.support = None if support is None else Support(support, target, logits, spec)
+        if target is None:  # the kernels want one, and any class will do
+            like = logits if self.ids is None else self.ids
+            target = like.new_zeros(logits.shape[:-1], dtype=torch.int64)
+            spec = spec._replace(ignore_index=-100)
+        live = target != spec.ignore_index if self.support is None else self.support.live
+        self.temperature = None if is_number else _temperature_of_rows(temperature, logits, live)
+        kind = TokenScores if is_number else TemperedScores
+        self.loss, self.target = kind(spec, self.ids is not None, bool(moments)), target
+
+    def scores(self, run: Callable[[EntryPoints, RowLoss, Tensors], list[Tensor]]) -> Scores:
+        """`run` takes a row loss, and those of its tensors that follow the logits."""
+        fields: list[Any]
+        if self.support is not None:
+            (few,) = run(GATHERED, Gathered(), (self.support.ids, self.support.live))
+            fields = self.support.scores(few, self.loss, self.ids, self.temperature)
+        elif self.temperature is not None:
+            fields = run(TEMPERED_SCORES, self.loss, (self.target, self.ids, self.temperature))
+        else:
+            fields = run(SCORES, self.loss, (self.target, self.ids))
+        if self.ids is None:
+            fields = [*fields[:3], None, *fields[3:]]
+        return Scores(*fields if self.has_target else [None, *fields[1:]])
 
 
-def _row_loss(
-    logits: Tensor,
-    transform: LogitTransform,
-    ignore_index: int,
-    temperature: float,
-    selects: bool,
-    moments: bool,
-) -> TokenScores:
-    # Dividing by the temperature is the same as dividing both the scale and the softcap.
-    temperature, (scale, softcap) = checked_temperature(temperature), transform
-    spec = LossSpec(
-        class_axis(-1, logits.ndim),
-        "none",
-        checked_ignore_index(ignore_index),
-        logit_scale=scale / temperature,
-        softcap=None if softcap is None else softcap / temperature,
-    )
-    return TokenScores(spec, selects, bool(moments))
+def _require_shardable(target: Any, temperature: Any, support: Any) -> None:
+    if target is None or support is not None or not _is_number(temperature):
+        raise NotImplementedError(
+            "with a DTensor input, scores need a target, a number for temperature, and no support: "
+            "take this rank's rows with .to_local()"
+        )
 
 
-def _as_scores(outputs: Sequence[Tensor], loss: TokenScores) -> Scores:
-    fields: Sequence[Any] = outputs if loss.selects else [*outputs[:3], None, *outputs[3:]]
-    return Scores(*fields)
+def _is_number(temperature: Any) -> bool:
+    """A tensor of one element is one, unless it is to be differentiated."""
+    if not isinstance(temperature, Tensor):
+        return True
+    learns = temperature.requires_grad or unpack_dual(temperature).tangent is not None
+    return temperature.numel() == 1 and not learns
+
+
+def _temperature_of_rows(temperature: Any, logits: Tensor, live: Any) -> Tensor:
+    """In the rows' shape, and 1 in those that are not live."""
+    check_floating("temperature", temperature, None if temperature.is_cpu else logits.device)
+    rows, shape = logits.shape[:-1], temperature.shape
+    if temperature.ndim == logits.ndim and shape[-1] == 1:  # as it would divide the logits
+        temperature = temperature.squeeze(-1)
+    sizes = zip(reversed(temperature.shape), reversed(rows), strict=False)
+    if temperature.ndim > len(rows) or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"temperature has shape {list(shape)}: expected one that broadcasts to the rows, "
+            f"{list(rows)}"
+        )
+    temperature = temperature.to(logits.device, working_dtype(logits.dtype), temperature.is_cpu)
+    temperature = temperature.where(live.to(logits.device, non_blocking=live.is_cpu), 1)
+    good = (temperature > 0) & (temperature < math.inf)
+    require(good, ValueError, "temperature", temperature, "is not a finite number above 0")
+    return temperature
 
 
 def log_probs(
     input: Tensor,
-    target: Tensor,
+    target: Tensor | None = None,
     *,
     ignore_index: int = -100,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     ids: Tensor | None = None,
+    support: Tensor | None = None,
     moments: bool = False,
 ) -> Scores:
     """Each token's log-probability, entropy and more, from L = log_softmax(input / temperature).
@@ -108,10 +148,12 @@ def log_probs(
 
     Args:
         input: Logits, (..., classes), with any strides: float32, float64, bfloat16 or float16.
-        target: Integer labels, (...).
+        target: Integer labels, (...). Without them, every row counts.
         ignore_index: Rows with this label score 0 and have gradient 0, whatever they hold.
-        temperature: Above 0.
+        temperature: Above 0. A tensor broadcasts over the rows.
         ids: (..., K) more classes to score, padded with -1. A class may come twice.
+        support: (..., K) classes that a sampler kept, padded with -1, each once. Every score is
+            then that of the softmax over those alone, which must include the target.
         moments: Also give `mean_logit` and `log_sum_squares`, for one more read.
 
     Example:
@@ -124,21 +166,26 @@ def log_probs(
     """
     input = computed(input, "fusestep.log_probs")
     check_floating("input", input)
-    loss = _row_loss(input, LogitTransform(), ignore_index, temperature, ids is not None, moments)
-    target = _checked_classes("target", target, input, False)
-    tensors = (input, target, None if ids is None else _checked_classes("ids", ids, input, False))
-    run = sharded if any_dtensor(*tensors) else SCORES.on_logits
-    return _as_scores(run(loss, tensors, False), loss)
+    if is_sharded := any_dtensor(input, target, ids, support, temperature):
+        _require_shardable(target, temperature, support)
+
+    def run(entry_points: EntryPoints, loss: Any, others: Tensors) -> list[Tensor]:
+        return (sharded if is_sharded else entry_points.on_logits)(loss, (input, *others), False)
+
+    classes = {"target": target, "ids": ids, "support": support}
+    call = _Call(input, LogitTransform(), classes, ignore_index, temperature, moments, False)
+    return call.scores(run)
 
 
 def linear_log_probs(
     input: Tensor,
     head: Head | Tensor,
-    target: Tensor,
+    target: Tensor | None = None,
     *,
     ignore_index: int = -100,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     ids: Tensor | None = None,
+    support: Tensor | None = None,
     moments: bool = False,
     max_scratch_bytes: int | None = None,
     gemm_dtype: torch.dtype | None = None,
@@ -160,14 +207,20 @@ def linear_log_probs(
         >>> linear_log_probs(hidden, weight, torch.tensor([3, -100])).log_prob
         tensor([-2.3026,  0.0000])
     """
-    head, target, ids = gathered_for(input, head, target, ids)
+    head, target, ids, support, temperature = gathered_for(
+        input, head, target, ids, support, temperature
+    )
     operands, transform = checked_head(head, input)
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     dtype = gemm_dtype or default_gemm_dtype(input.dtype, operands[1].dtype, input.device)
+    if is_sharded := is_dtensor(input):
+        _require_shardable(target, temperature, support)
+
+    def run(entry_points: EntryPoints, row_loss: RowLoss, others: Tensors) -> list[Tensor]:
+        tensors = (*operands, *others)
+        loss = chunked(row_loss, tensors, dtype, max_scratch_bytes)
+        return (sharded_linear if is_sharded else entry_points.on_heads)(loss, tensors)
+
     logits = blank_logits(input, operands[1], dtype)
-    loss = _row_loss(logits, transform, ignore_index, temperature, ids is not None, moments)
-    target = _checked_classes("target", target, logits, True)
-    ids = None if ids is None else _checked_classes("ids", ids, logits, True)
-    tensors = (*operands, target, ids)
-    run = sharded_linear if is_dtensor(input) else SCORES.on_heads
-    return _as_scores(run(chunked(loss, tensors, dtype, max_scratch_bytes), tensors), loss)
+    classes = {"target": target, "ids": ids, "support": support}
+    return _Call(logits, transform, classes, ignore_index, temperature, moments, True).scores(run)

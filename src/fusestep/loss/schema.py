@@ -26,10 +26,11 @@ class OptionsSchema:
         }
 
     def declaration(self, prefix: str = "") -> str:
-        return ", ".join(
+        parts = [
             f"{field} {prefix}{name}" if isinstance(field, str) else field.declaration(f"{name}_")
             for name, field in self.fields.items()
-        )
+        ]
+        return ", ".join(filter(None, parts))  # a record may have no fields
 
     def rebuild(self, flat: Iterator[Any]) -> Any:
         fields = self.fields.values()

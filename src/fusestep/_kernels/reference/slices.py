@@ -25,11 +25,6 @@ def rows_a_slice(rows: int, classes: int) -> int:
     return max(1, min(rows, slice_size(rows * classes) // max(classes, 1)))
 
 
-def temporary_bytes(rows: int, classes: int, dtype: torch.dtype) -> int:
-    """An upper bound, for one set of logits and this working dtype."""
-    return TEMPORARIES * rows_a_slice(rows, classes) * classes * dtype.itemsize
-
-
 def boxes(shape: Sequence[int], most: int) -> Iterator[Index]:
     """Consecutive runs, in C order, of up to `most` elements of an array of this shape."""
     lengths = [max(1, most // math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
@@ -40,17 +35,23 @@ def boxes(shape: Sequence[int], most: int) -> Iterator[Index]:
     return itertools.product(*cuts)
 
 
+def row_boxes(logits: Tensor) -> Iterator[Index]:
+    """The slices of the rows, for logits with their classes last."""
+    *shape, classes = logits.shape
+    if torch.compiler.is_compiling() or logits.numel() <= LEAST_SLICE:
+        return iter([()])
+    return boxes(shape, rows_a_slice(math.prod(shape), classes))
+
+
 class RowSlices:
     """A loss's inputs, some rows at a time, with the classes on the last axis."""
 
     def __init__(self, inputs: LossInputs, dim: int) -> None:
         self._inputs, self._dim = inputs, dim
-        *self.shape, self._classes = inputs.logits.movedim(dim, -1).shape
+        self.shape = inputs.logits.movedim(dim, -1).shape[:-1]
 
     def __iter__(self) -> Iterator[Index]:
-        if torch.compiler.is_compiling() or self._inputs.logits.numel() <= LEAST_SLICE:
-            return iter([()])
-        return boxes(self.shape, rows_a_slice(math.prod(self.shape), self._classes))
+        return row_boxes(self._inputs.logits.movedim(self._dim, -1))
 
     def inputs(self, index: Index) -> LossInputs:
         logits, target, class_weight, row_weight = self._inputs

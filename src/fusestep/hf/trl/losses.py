@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...loss import Head, divergence, linear_divergence, linear_log_probs
+from ...loss import Head, divergence, linear_divergence, linear_log_probs, log_probs
 from ...loss.linear.gemms import default_gemm_dtype
 
 OPTIONAL_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -37,15 +37,12 @@ def chunked_log_probs(
     )
     log_prob, scored = scores.log_prob, scores.selected
     if support_ids is not None and scored is not None:
-        support, scored = scored.tensor_split([support_ids.shape[-1]], -1)
-        members = _first_occurrences(support_ids) & (support_ids >= 0)
-        # TRL takes the target as a member, whether it is listed or not.
-        own, own_id = log_prob.unsqueeze(-1), targets.unsqueeze(-1)
-        others = support.where(members & (support_ids != own_id), -torch.inf)
-        with_own = torch.cat([own, others], -1), torch.cat([own_id, support_ids], -1)
-        log_prob = _normalized(own, own_id, *with_own).squeeze(-1)
+        # TRL's other scores are over every class, so the support's are taken from these few.
+        kept, scored = scored.tensor_split([support_ids.shape[-1]], -1)
+        places = _places_of_members(support_ids)
+        log_prob = _of_the_sample(log_prob, targets, kept, support_ids, places)
         if score_ids is not None:
-            scored = _normalized(scored, score_ids, support.where(members, -torch.inf), support_ids)
+            scored = _of_others(scored, score_ids, kept, support_ids, places)
     optional = (scores.entropy, scores.log_sum_squares, scores.mean_logit, scores.argmax == targets)
     asked = (
         x if name in outputs else None for name, x in zip(OPTIONAL_OUTPUTS, optional, strict=True)
@@ -53,20 +50,36 @@ def chunked_log_probs(
     return log_prob, *asked, None if score_ids is None else scored
 
 
-def _first_occurrences(ids: Tensor) -> Tensor:
+def _places_of_members(ids: Tensor) -> Tensor:
+    """A `support` for a row that has a column for each id. TRL's may repeat a class."""
     ordered, places = ids.sort()
     is_first = ordered.diff(prepend=ordered[..., :1] - 1) != 0
-    return torch.empty_like(is_first).scatter_(-1, places, is_first)
+    return torch.empty_like(places).scatter_(
+        -1, places, places.where(is_first & (ordered >= 0), -1)
+    )
 
 
-def _normalized(values: Tensor, ids: Tensor, members: Tensor, member_ids: Tensor) -> Tensor:
-    """values - logsumexp(members), or 0 at padding, with a confident row's relative accuracy."""
-    top, peak = members.max(-1, keepdim=True)
-    top = top.nan_to_num(neginf=0.0)  # for a row with no members
-    rest = (members - top).exp().scatter(-1, peak, 0).sum(-1, keepdim=True)
-    # The top's own depth is the constant 0. Autograd would add and remove a 1 in its gradient.
-    depth = (values - top).where(ids != member_ids.gather(-1, peak), 0)
-    return (depth - rest.log1p()).where(ids >= 0, 0)
+def _of_the_sample(
+    own: Tensor, targets: Tensor, kept: Tensor, ids: Tensor, places: Tensor
+) -> Tensor:
+    """TRL takes the target as a member, whether it is listed or not."""
+    last = torch.full_like(targets, ids.shape[-1])
+    support = torch.cat([places.where(ids != targets.unsqueeze(-1), -1), last.unsqueeze(-1)], -1)
+    return log_probs(torch.cat([kept, own.unsqueeze(-1)], -1), last, support=support).log_prob
+
+
+def _of_others(
+    scored: Tensor, score_ids: Tensor, kept: Tensor, ids: Tensor, places: Tensor
+) -> Tensor:
+    """TRL gives a class outside the support a finite score too."""
+    members, order = ids.where(places >= 0, -1).sort()
+    found = torch.searchsorted(members, score_ids.to(members).contiguous()).clamp(
+        max=ids.shape[-1] - 1
+    )
+    inside = (members.gather(-1, found) == score_ids) & (score_ids >= 0)
+    within = log_probs(kept, ids=order.gather(-1, found).where(inside, -1), support=places)
+    outside = (scored - within.logsumexp.unsqueeze(-1)).where(score_ids >= 0, 0)
+    return torch.where(inside, within.selected, outside)  # type: ignore[arg-type]
 
 
 def chunked_divergence(

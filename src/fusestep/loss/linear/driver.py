@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..._kernels import backend_for, reference
 from ..._kernels.contract import working_dtype
-from ..._kernels.reference.slices import temporary_bytes
+from ..._kernels.reference.slices import TEMPORARIES, rows_a_slice
 from ..._kernels.tensors.memory import readable
 from ..._torch import process_group
 from ..autograd import scaled_gradients
@@ -210,11 +210,10 @@ class Chunked(Loss, Generic[Row]):
         return heads, size
 
     def _temporary_bytes(self, head: Projection, rows: int) -> int:
-        """Kernels have none."""
-        if backend_for(head.weight.device) is not reference:
-            return 0
-        classes = self.widest_shard or head.classes
-        return self.row_loss.heads * temporary_bytes(rows, classes, head.real)
+        classes, count = self.widest_shard or head.classes, self.row_loss.temporaries
+        if backend_for(head.weight.device) is reference:
+            count += self.row_loss.heads * TEMPORARIES
+        return count * rows_a_slice(rows, classes) * classes * head.real.itemsize
 
     def _run_chunks(
         self,

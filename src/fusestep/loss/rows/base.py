@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,11 @@ class RowLoss(Loss):
     `reference` and `backward`. To be reduced, it has a field named `reduction`.
     """
 
-    tensor_names: Sequence[str] = ("logits",)
+    tensor_names: ClassVar[Sequence[str]] = ("logits",)
     heads = 1  # how many of those are logits
     # For each of its other tensors: whether it has the rows' axes first. None if they all do.
-    per_row: Flags | None = None
+    per_row: ClassVar[Flags | None] = None
+    temporaries = 0  # how many wide copies of one of `row_boxes` it may hold, beside the kernels
     wide_logits = False  # whether 16-bit GEMMs should give float32 logits, where they can
 
     @property

@@ -1,7 +1,9 @@
 """The divergence from a teacher's logits, as a row loss."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,8 +22,9 @@ class Divergence(RowLoss):
     spec: DivergenceSpec
     reduction: str = "mean"
 
-    tensor_names = ("logits", "teacher", "mask", "normalizer")
-    heads, per_row = 2, (True, False)
+    tensor_names: ClassVar[Sequence[str]] = ("logits", "teacher", "mask", "normalizer")
+    per_row: ClassVar[Flags] = (True, False)
+    heads = 2
     wide_logits = True  # it is made of the logits' differences, which rounding would swamp
 
     @property

@@ -1,0 +1,41 @@
+"""Checks of the lists of classes that a row may have: `ids`, `support` and a `TopK`'s."""
+
+import torch
+from torch import Tensor
+
+from .._kernels.labels import require
+from .arguments import LABEL_DTYPES, check_tensor
+
+
+def checked_classes(name: str, classes: Tensor, logits: Tensor, may_be_on_host: bool) -> Tensor:
+    """`target` has the shape of the logits' rows, and the others one more axis."""
+    on_host = may_be_on_host and isinstance(classes, Tensor) and classes.is_cpu
+    check_tensor(name, classes, None if on_host else logits.device)
+    if classes.dtype not in LABEL_DTYPES:
+        raise TypeError(f"{name} has dtype {classes.dtype}: expected integer classes")
+    rows, is_list = list(logits.shape[:-1]), name != "target"
+    if list(classes.shape[:-1] if is_list else classes.shape) != rows or (
+        is_list and not classes.ndim
+    ):
+        expected = f"{rows} and one more axis" if is_list else rows
+        raise ValueError(
+            f"{name} has shape {list(classes.shape)}: expected {expected}, for logits "
+            f"{list(logits.shape)} with the classes last"
+        )
+    return classes.long()
+
+
+def sorted_set(name: str, ids: Tensor, live: Tensor | None, classes: int) -> Tensor:
+    """Each row in rising order, so its padding first. Rows that are not live are all padding."""
+    if not (ids.shape[-1] and classes):
+        raise ValueError(
+            f"{name} has {ids.shape[-1]} ids a row, of {classes} classes: expected at least one"
+        )
+    ids = ids if live is None else ids.where(live.unsqueeze(-1), -1)
+    expected = f"is out of bounds: expected a class in [0, {classes}), or -1 as padding"
+    require((ids >= -1) & (ids < classes), IndexError, name, ids, expected)
+    ordered, places = ids.sort(stable=True)
+    is_new = (ordered.diff(prepend=ordered[..., :1] - 1) != 0) | (ordered < 0)
+    is_new = torch.empty_like(is_new).scatter(-1, places, is_new)
+    require(is_new, ValueError, name, ids, "is repeated in its row: expected each class once")
+    return ordered
