@@ -40,15 +40,20 @@ def test_check_notices_a_wrong_gradient(monkeypatch, capsys, factor):
 
 def test_bench_runs_every_kind_of_case(capsys, tmp_path):
     names = ["bfloat16", "dense", "ort", "half ignored", "1000x768", "changing length"]
+    names += ["muon 4x384", "top-k 4096x32x49152", "top-k divergence 4096x32x49152"]
     plot = ["--plot", str(tmp_path / "plot.png")] if importlib.util.find_spec("matplotlib") else []
     assert main([*TINY, *names, *plot, "--json"]) == 0
     records = {record["case"]: record for record in json.loads(capsys.readouterr().out)["cases"]}
-    assert len(records) == 14
+    assert len(records) == 17
     ours = records["loss 2048x32000 bfloat16"]["contenders"]["fusestep"]
     assert ours["peak_bytes"] == pytest.approx(8 * 32000 * 2, rel=0.01)
     assert ours["gigabytes_per_second"] * ours["seconds"] == pytest.approx(
         3 * 8 * 32000 * 2e-9, rel=0.01
     )
+    linear = records["linear 1024x576x49152 half ignored"]
+    ours, flops = linear["contenders"]["fusestep"], 3 * 2 * 2 * 576 * 49152
+    achieved = ours["share_of_peak"] * linear["peak_gigaflops"] * 1e9
+    assert achieved == pytest.approx(flops / ours["seconds"])
     assert not plot or (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -56,6 +61,23 @@ def test_bench_runs_every_kind_of_case(capsys, tmp_path):
 def test_bench_runs_a_peer_in_another_interpreter(capsys):
     assert main([*TINY, "4096x1000", "--paddle", sys.executable]) == 0
     assert "Paddle" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="transparent huge pages are Linux's")
+def test_bench_gives_torch_huge_pages_and_also_times_it_without():
+    """torch aligns every tensor to a page if it saw the setting in time."""
+    script = f"""
+        import os
+        os.environ.pop("THP_MEM_ALLOC_ENABLE", None)
+        from fusestep.cli import main
+        import torch
+        main({[*TINY, "4096x1000", "--json"]})
+        assert all(t.data_ptr() % 4096 == 0 for t in [torch.empty(1 << 20) for _ in range(4)])
+    """
+    (record,) = json.loads(run_python(script).stdout)["cases"]
+    times = {name: result["seconds"] for name, result in record["contenders"].items()}
+    assert record["ratio"] == times["torch eager"] / times["fusestep"]
+    assert record["ratio_on_small_pages"] == times["torch eager, small pages"] / times["fusestep"]
 
 
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusestep
 from fusestep._kernels import cpu, front, reference
 from fusestep._kernels.contract import DivergenceSpec, ExtraGradient, LossInputs, LossSpec
-from fusestep._kernels.cpu import loss_settings
+from fusestep._kernels.cpu import gemm, loss_settings
 from tests.helpers import working
 
 # A shape and the step between its classes, for each way of filling a vector.
@@ -139,6 +139,14 @@ def run_adam_with_delta(fence, dtype):
     assert (grad < 0).all()
 
 
+def run_gemm(fence):
+    a, b = torch.randn(53, 19), torch.randn(19, 71)
+    for a_copy, b_copy in itertools.product(*([x, x.T.contiguous().T] for x in (a, b))):
+        out = fence(torch.ones(53, 71))
+        gemm.multiply(out, fence(a_copy), fence(b_copy), True)
+        torch.testing.assert_close(out, a @ b + 1)
+
+
 def main(dtype):
     torch.manual_seed(0)
     layouts = list(itertools.chain(*ROW_LAYOUTS.values()))
@@ -166,3 +174,4 @@ def main(dtype):
         if dtype is torch.float32:
             run_adam(fence, dtype, state_dtype="8bit")
             run_muon(fence, dtype)
+            run_gemm(fence)

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -17,33 +17,55 @@ from .._kernels import missing_for_triton
 from .._torch import compiler_failure
 from ..check import describe_device
 from .cases import Cases, select
+from .processor import ask_for_huge_pages, at_the_peak, on_small_pages
 from .report import Record, Report, print_tables, save_json, save_plot
-from .timing import OURS, Mismatch, Workload, check, median_seconds, peak_bytes
-from .workloads import Setup
+from .timing import FLOOR, OURS, Mismatch, Workload, check, median_seconds, peak_bytes
+from .workloads import COMPILED, EAGER, Setup
+
+_PEAK = "peak"
 
 
 def measure(build: Callable[[Setup], Workload], setup: Setup, rounds: int) -> Record:
     torch.manual_seed(0)
     with torch.device(setup.device):  # not around the timing: a mode slows every call
         workload = build(setup)
+    peers = [name for name in workload.contenders if not name.startswith(OURS)]
+    timed = workload.with_floor()
+    # Only torch's losses allocate enough for the size of a page to matter.
+    paged = {f"{name}, small pages": name for name in peers if name in (EAGER, COMPILED)}
+    if setup.huge_pages:
+        timed |= {name: on_small_pages(timed[peer]) for name, peer in paged.items()}
+    if workload.flops and setup.device == "cpu":
+        timed[_PEAK] = at_the_peak(workload.flops)
     try:
         check(workload)
-        seconds, floor = median_seconds(workload, rounds, setup.device)
+        seconds = median_seconds(timed, rounds, setup.device)
         peaks = {name: peak_bytes(c, setup.device) for name, c in workload.contenders.items()}
     finally:
         for cleanup in reversed(workload.cleanups):
             cleanup()
+    floor, at_peak = seconds.pop(FLOOR) * workload.floor_share, seconds.pop(_PEAK, None)
 
-    def bandwidth(seconds: float) -> float | None:
-        return workload.traffic and workload.traffic / seconds / 1e9
+    def ratio(names: Iterable[str]) -> float | None:
+        return min((seconds[name] / seconds[OURS] for name in names), default=None)
+
+    def billions_a_second(count: int | None, time: float | None) -> float | None:
+        return count / time / 1e9 if count and time else None
 
     return {
-        "ratio": min(t for name, t in seconds.items() if not name.startswith(OURS)) / seconds[OURS],
+        "ratio": ratio(peers),
+        "ratio_on_small_pages": ratio(paged) if setup.huge_pages else None,
         "floor_seconds": floor,
-        "copy_gigabytes_per_second": bandwidth(floor),
+        "copy_gigabytes_per_second": billions_a_second(workload.traffic, floor),
+        "peak_gigaflops": billions_a_second(workload.flops, at_peak),
         "contenders": {
-            name: {"seconds": t, "peak_bytes": peaks[name], "gigabytes_per_second": bandwidth(t)}
-            for name, t in seconds.items()
+            name: {
+                "seconds": time,
+                "peak_bytes": peaks.get(name),
+                "gigabytes_per_second": billions_a_second(workload.traffic, time),
+                "share_of_peak": at_peak and at_peak / time,
+            }
+            for name, time in seconds.items()
         },
     }
 
@@ -92,11 +114,11 @@ def run_benchmarks(options: argparse.Namespace) -> int:
     if options.threads:
         torch.set_num_threads(options.threads)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would announce itself
-    setup = Setup(
-        device, options.scale, not options.no_compile, options.paddle, options.onnxruntime
-    )
+    huge_pages = device == "cpu" and ask_for_huge_pages()
+    peers = (not options.no_compile, options.paddle, options.onnxruntime)
+    setup = Setup(device, options.scale, *peers, huge_pages)
     machine = f"{describe_device(device)}, torch {torch.__version__}"
-    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+    if huge_pages:
         machine += " with huge pages"
     report = Report(machine, options.scale)
 

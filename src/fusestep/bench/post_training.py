@@ -21,7 +21,16 @@ from ..loss import (
     log_probs,
 )
 from .timing import OURS, Contender, Workload
-from .workloads import Setup, differentiated, gemm_floor, hidden_and_head, memory_bound, torch_peers
+from .workloads import (
+    COMPILED,
+    EAGER,
+    Setup,
+    differentiated,
+    gemm_bound,
+    hidden_and_head,
+    memory_bound,
+    torch_peers,
+)
 
 BONUS, BETA = 0.01, 0.5
 
@@ -86,7 +95,7 @@ def _on_heads(
     """The floor is four GEMMs: two for logits, and two for the gradients."""
     contenders: dict[str, Contender] = torch_peers(setup, functions.pop("stock"), leaves, *others)
     named = {name: differentiated(f, leaves, *others) for name, f in functions.items()}
-    return Workload(named | contenders, gemm_floor(leaves[0], leaves[1], projections=2))
+    return gemm_bound(named | contenders, leaves[0], leaves[1], projections=2)
 
 
 def linear_scores(setup: Setup, rows: int, width: int, classes: int) -> Workload:
@@ -122,12 +131,11 @@ def top_k(setup: Setup, rows: int, width: int, classes: int, k: int) -> Workload
     x, head = (leaf.detach() for leaf in hidden_and_head(setup.scaled(rows), width, classes))
     contenders = {
         OURS: Contender(lambda: [linear_top_k(x, head, k).log_probs]),
-        "torch eager": Contender(partial(_stock_top_k, x, head, k)),
+        EAGER: Contender(partial(_stock_top_k, x, head, k)),
     }
     if setup.compile:
-        contenders["torch.compile"] = Contender(partial(torch.compile(_stock_top_k), x, head, k))
-    logits = x @ head.T
-    return Workload(contenders, lambda: torch.mm(x, head.T, out=logits))
+        contenders[COMPILED] = Contender(partial(torch.compile(_stock_top_k), x, head, k))
+    return gemm_bound(contenders, x, head, gradients=False)
 
 
 def _stock_top_k_divergence(x: Tensor, head: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:
@@ -144,4 +152,4 @@ def top_k_distillation(setup: Setup, rows: int, width: int, classes: int, k: int
     teacher = linear_top_k(x, head, k, temperature=0.5)
     ours = differentiated(lambda x, w, *few: linear_divergence(x, w, TopK(*few)), leaves, *teacher)
     peers = torch_peers(setup, _stock_top_k_divergence, leaves, *teacher)
-    return Workload({OURS: ours, **peers}, gemm_floor(leaves[0], leaves[1]))
+    return gemm_bound({OURS: ours, **peers}, leaves[0], leaves[1])

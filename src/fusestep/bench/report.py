@@ -51,27 +51,35 @@ def print_tables(report: Report) -> None:
         console.print(f"Not run, for lack of time: {', '.join(report.out_of_time)}")
 
 
+def _ratios(record: Record) -> str:
+    first, second = record["ratio"], record["ratio_on_small_pages"]
+    return f"{first:.2f}x" if second is None else f"{first:.2f}x ({second:.2f}x)"
+
+
 def _cases_table(title: str, records: list[Record]) -> Table:
-    headers = ("ms", "peak MiB", "GB/s", "x floor", "ratio")
+    headers = ("ms", "peak MiB", "GB/s", "of FMA peak", "x floor", "ratio")
     table = Table("case", *(Column(h, justify="right") for h in headers), title=title, box=None)
     for record in records:
         table.add_row(record["case"], style="bold")
         floor = record["floor_seconds"]
         for name, result in record["contenders"].items():
-            seconds, peak = result["seconds"], result["peak_bytes"]
+            seconds, peak, share = result["seconds"], result["peak_bytes"], result["share_of_peak"]
             table.add_row(
                 f"  {name}",
                 _figure(seconds, 1e-3),
                 "" if peak is None else f"{peak / 2**20:.1f}",
                 _figure(result["gigabytes_per_second"]),
+                "" if share is None else f"{share:.0%}",
                 f"{seconds / floor:.2f}",
-                f"{record['ratio']:.2f}x" if name == OURS else "",
+                _ratios(record) if name == OURS else "",
             )
         copy = record["copy_gigabytes_per_second"]
         table.add_row(
             f"  floor: {'a copy' if copy else 'the GEMMs'}", _figure(floor, 1e-3), "", _figure(copy)
         )
-    table.caption = "ratio: the fastest peer's time over fusestep's"
+        if record["peak_gigaflops"]:
+            table.add_row(f"  float32 FMA peak: {record['peak_gigaflops']:.0f} GFLOP/s")
+    table.caption = "ratio: the fastest peer's time over fusestep's (with torch on small pages)"
     return table
 
 

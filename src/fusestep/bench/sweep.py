@@ -12,7 +12,7 @@ from .._kernels.contract import LossInputs, LossSpec
 from .._kernels.gpu.tiles import Tuning, use_tuning
 from ..optim import AdamW
 from .report import Record
-from .timing import Contender, median_seconds
+from .timing import FLOOR, Contender, median_seconds
 from .workloads import Setup, memory_bound
 
 # `steps` changes only how a row or tensor is shared among programs, so it is varied alone.
@@ -68,7 +68,8 @@ def sweep(name: str, setup: Setup, rounds: int) -> Iterator[Record]:
         contenders = {str(tuning): _under(tuning, kernel) for tuning in TUNINGS}
         with torch.device(setup.device):
             workload = memory_bound(contenders, kernel.traffic, kernel.traffic)
-        seconds, floor = median_seconds(workload, rounds, setup.device)
+        seconds = median_seconds(workload.with_floor(), rounds, setup.device)
+        floor = seconds.pop(FLOOR) * workload.floor_share
         results = [
             {**tuning._asdict(), "seconds": time, "share_of_copy": floor / time}
             for tuning, time in zip(TUNINGS, seconds.values(), strict=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._kernels.tensors.pages import set_buffer_limit
 
-OURS = "fusestep"
+OURS, FLOOR = "fusestep", "floor"
 SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within a sample
 
 
@@ -30,8 +30,12 @@ class Workload:
     floor: Callable[[], object]  # the least work: a copy of the case's size, or its GEMMs
     floor_share: float = 1.0  # the case's least time, in runs of `floor`
     traffic: int | None = None  # the bytes that must move
+    flops: int | None = None  # of the floor's GEMMs
     tolerance: float = 1e-4  # of the error's norm, relative to the result's
     cleanups: list[Callable[[], object]] = field(default_factory=list)
+
+    def with_floor(self) -> dict[str, Contender]:
+        return {**self.contenders, FLOOR: Contender(self.floor)}  # type: ignore[arg-type]
 
 
 class Mismatch(Exception):
@@ -105,12 +109,8 @@ def _sample(contender: Contender, calls: int, device: str) -> float:
     return total / calls
 
 
-def median_seconds(workload: Workload, rounds: int, device: str) -> tuple[dict[str, float], float]:
-    """Of each contender, and of the floor.
-
-    They are interleaved, in a rotating order, so that drift and cache state fall on all alike.
-    """
-    contenders = {**workload.contenders, "floor": Contender(workload.floor)}  # type: ignore[arg-type]
+def median_seconds(contenders: dict[str, Contender], rounds: int, device: str) -> dict[str, float]:
+    """They are interleaved, in a rotating order, so that drift and caches affect all alike."""
     names = list(contenders)
     warm = {name: min(_sample(contenders[name], 1, device) for _ in range(2)) for name in names}
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -118,5 +118,4 @@ def median_seconds(workload: Workload, rounds: int, device: str) -> tuple[dict[s
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             calls = max(1, int(SHORTEST_SAMPLE / warm[name]))
             samples[name].append(_sample(contenders[name], calls, device))
-    floor = statistics.median(samples.pop("floor")) * workload.floor_share
-    return {name: statistics.median(times) for name, times in samples.items()}, floor
+    return {name: statistics.median(times) for name, times in samples.items()}

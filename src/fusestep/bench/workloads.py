@@ -11,10 +11,11 @@ from torch import Tensor
 
 from .. import ort
 from ..loss import cross_entropy, linear_cross_entropy
-from ..loss.linear.gemms import default_gemm_dtype
+from ..loss.linear.gemms import default_gemm_dtype, multiply
 from .outside import add_outside_peer
 from .timing import OURS, Contender, Workload
 
+EAGER, COMPILED = "torch eager", "torch.compile"
 LARGEST_COPY = 1 << 29  # bytes; far past any cache
 
 
@@ -24,6 +25,7 @@ class Setup(NamedTuple):
     compile: bool = True
     paddle: str | None = None  # interpreters
     onnxruntime: str | None = None
+    huge_pages: bool = False
 
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
@@ -55,12 +57,10 @@ def differentiated(
 def torch_peers(
     setup: Setup, function: Any, leaves: list[Tensor], *others: Tensor
 ) -> dict[str, Contender]:
-    peers = {"torch eager": differentiated(function, leaves, *others)}
+    peers = {EAGER: differentiated(function, leaves, *others)}
     if setup.compile:
         torch.compiler.reset()
-        peers["torch.compile"] = differentiated(
-            torch.compile(function, dynamic=False), leaves, *others
-        )
+        peers[COMPILED] = differentiated(torch.compile(function, dynamic=False), leaves, *others)
     return peers
 
 
@@ -122,11 +122,11 @@ def changing_loss(setup: Setup, rows: int, classes: int) -> Workload:
 
         return Contender(run)
 
-    contenders = {OURS: contender(cross_entropy), "torch eager": contender(F.cross_entropy)}
+    contenders = {OURS: contender(cross_entropy), EAGER: contender(F.cross_entropy)}
     if setup.compile:
         torch.compiler.reset()
         compiled = torch.compile(lambda x, y: F.cross_entropy(x, y), dynamic=True)
-        contenders["torch.compile"] = contender(compiled)
+        contenders[COMPILED] = contender(compiled)
     mean_bytes = x.nbytes * 3 // 4
     return memory_bound(contenders, 3 * batches * mean_bytes, 2 * mean_bytes)
 
@@ -140,7 +140,7 @@ def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
         return [value, ort.sparse_softmax_cross_entropy_grad(1.0, log_prob, y)]
 
     contenders = {OURS: Contender(ours)}
-    contenders["torch eager"] = differentiated(F.cross_entropy, [x.detach().requires_grad_()], y)
+    contenders[EAGER] = differentiated(F.cross_entropy, [x.detach().requires_grad_()], y)
     workload = memory_bound(contenders, 4 * x.nbytes, 3 * x.nbytes)
     if setup.onnxruntime and setup.device == "cpu":
         add_outside_peer(workload, "ONNX Runtime", setup.onnxruntime, x, y)
@@ -154,17 +154,25 @@ def hidden_and_head(
     return [x, (torch.randn(classes, width, dtype=dtype) * 2 / width**0.5).requires_grad_()]
 
 
-def gemm_floor(x: Tensor, head: Tensor, projections: int = 1) -> Callable[[], None]:
+def gemm_bound(
+    contenders: dict[str, Contender],
+    x: Tensor,
+    head: Tensor,
+    projections: int = 1,
+    gradients: bool = True,
+) -> Workload:
+    """The floor is the GEMMs alone: those for the logits, and one for each of two gradients."""
     x, head = x.detach(), head.detach()
-    logits, x_grad, head_grad = x @ head.T, torch.zeros_like(x), torch.zeros_like(head)
+    logits = x @ head.T
+    products = [(logits, x, head.T)] * projections
+    if gradients:
+        products += [(torch.zeros_like(x), logits, head), (torch.zeros_like(head), logits.T, x)]
 
     def gemms() -> None:
-        for _ in range(projections):
-            torch.mm(x, head.T, out=logits)
-        torch.mm(logits, head, out=x_grad)
-        torch.mm(logits.T, x, out=head_grad)
+        for out, a, b in products:
+            multiply(out, a, b, add=False)
 
-    return gemms
+    return Workload(contenders, gemms, flops=2 * len(products) * len(x) * head.numel())
 
 
 def linear_loss(
@@ -195,5 +203,6 @@ def linear_loss(
             [x, head],
             y,
         )
-    gemms = gemm_floor(x[y != -100].to(quick), head.to(quick))
-    return Workload(contenders, gemms, tolerance=1e-4 if dtype is torch.float32 else 3e-2)
+    workload = gemm_bound(contenders, x[y != -100].to(quick), head.to(quick))
+    workload.tolerance = 1e-4 if dtype is torch.float32 else 3e-2
+    return workload

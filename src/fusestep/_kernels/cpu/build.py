@@ -67,12 +67,19 @@ def cache_directory() -> Path:
 
 
 @functools.cache
+def processor_features() -> frozenset[str]:
+    """Of the processor that the kernels are compiled for, as LLVM writes them: "+avx2"."""
+    with _using_numba():
+        return frozenset(_codegen().magic_tuple()[2].split(","))
+
+
+@functools.cache
 def instruction_set() -> str:
     with _using_numba():
-        triple, processor, features = _codegen().magic_tuple()
+        triple, processor, _ = _codegen().magic_tuple()
     known = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX"}
     baseline = "SSE2" if triple.startswith("x86") else "NEON" if triple[0] == "a" else "generic"
-    name = next((known[flag] for flag in known if flag in features.split(",")), baseline)
+    name = next((known[flag] for flag in known if flag in processor_features()), baseline)
     return f"{name} ({processor})"
 
 

@@ -169,3 +169,43 @@ class DescentJob(NamedTuple):
     decay: float  # times the rate
     cautious: int
     seed: int
+
+
+class Matrix(NamedTuple):
+    """Of float32. The steps are in bytes, and one of the two is that of a single element."""
+
+    address: int
+    row_step: int
+    column_step: int
+
+
+class GemmJob(NamedTuple):
+    """out = a @ b, or out += a @ b. A block of work is one tile of `out`."""
+
+    out: Matrix
+    a: Matrix
+    b: Matrix
+    rows: int
+    columns: int
+    depth: int
+    add: int
+    tile_rows: int
+    tile_columns: int
+    tiles_across: int
+    blocks: int
+    scratch: int  # the address of GEMM_SCRATCH bytes for each thread
+
+
+# The sums of a patch of `out` fill 24 of AVX-512's 32 registers.
+PATCH_ROWS, PATCH_COLUMNS = 6, 64
+# A slab of `b`, this deep and at most this wide, leaves room in a core's 1 MiB of L2 cache.
+SLAB_DEPTH, SLAB_COLUMNS = 256, 640
+# A band of `a` has this many rows. That is an odd number of cache lines, so it uses every set.
+BAND_ROWS = 48
+SLAB_BYTES = 4 * SLAB_DEPTH * SLAB_COLUMNS
+GEMM_SCRATCH = SLAB_BYTES + 4 * SLAB_DEPTH * BAND_ROWS
+
+
+class PeakJob(NamedTuple):
+    products: int
+    blocks: int

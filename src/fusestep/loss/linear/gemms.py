@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels import backend_for, cpu
 from ..._kernels.contract import working_dtype
+from ..._kernels.cpu import gemm
 
 PROCESSOR: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # AVX512-BF16, AMX or Arm's BF16. Without one, bfloat16 GEMMs are many times slower than float32.
@@ -44,25 +46,21 @@ def alignment(device: torch.device) -> int:
     return 1 if device.type == "cpu" else 128
 
 
-def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: int) -> None:
-    """out = a @ b + add * out, rounded once, to the dtype of `out`."""
-    if a.dtype is out.dtype or not (a.is_cuda and _has_gemms(a.dtype, a.device)):
-        out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=add)
+def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+    """out = a @ b, or out += a @ b. It is rounded once, to the dtype of `out`."""
+    if a.dtype is not out.dtype and a.is_cuda and _has_gemms(a.dtype, a.device):
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
+        return
+    a, b = a.to(out.dtype), b.to(out.dtype)
+    if backend_for(out.device) is cpu and gemm.is_worthwhile(out, a, b):
+        gemm.multiply(out, a, b, add)
     else:
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=add, out=out)
+        out.addmm_(a, b, beta=int(add))
 
 
-def add_rounded_product(
-    total: Tensor, a: Tensor, b: Tensor, part: Tensor, *, add: int, exact: bool
-) -> None:
-    """`multiply` into a float32 `total`, by 16-bit GEMMs into `part`, a run of its rows at a time.
-
-    If `exact`, a second GEMM recovers what the first rounded away.
-    """
+def add_rounded_product(total: Tensor, a: Tensor, b: Tensor, part: Tensor, *, add: bool) -> None:
+    """`multiply` into a float32 `total`, by 16-bit GEMMs into `part`, some rows at a time."""
     for rows, a_rows in zip(total.split(len(part)), a.split(len(part)), strict=True):
         rounded = part[: len(rows)]
-        multiply(rounded, a_rows, b, add=0)
+        multiply(rounded, a_rows, b, add=False)
         (rows.add_ if add else rows.copy_)(rounded)
-        if exact:
-            multiply(rounded, a_rows, b, add=-1)
-            rows.add_(rounded)

@@ -147,13 +147,11 @@ class Projection:
             tile = self.weight[classes]
             yield classes, self._tile[: len(tile)].copy_(tile) if self.converted_classes else tile
 
-    def _accumulate(self, total: Tensor, a: Tensor, b: Tensor, add: bool, operand: Tensor) -> None:
-        """`total` is a gradient of `operand`."""
+    def _accumulate(self, total: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
         if total.dtype is self.dtype or not self.rounds:
-            return gemms.multiply(total, a, b, add=int(add))
-        # Unfused, the gradient is rounded once. Rounded terms may stand in for that, not add to it.
-        part, exact = a.new_empty(self.part_rows, self.width), operand.dtype is self.dtype
-        gemms.add_rounded_product(total, a, b, part, add=int(add), exact=exact)
+            gemms.multiply(total, a, b, add=add)
+        else:
+            gemms.add_rounded_product(total, a, b, a.new_empty(self.part_rows, self.width), add=add)
 
     def logits(self, rows: slice | Tensor) -> Tensor:
         self._x = self.hidden[rows].to(self.dtype)
@@ -163,7 +161,7 @@ class Projection:
         if self.bias is not None:
             logits.copy_(self.bias)
         for classes, tile in self._tiles():
-            gemms.multiply(logits[:, classes], self._x, tile.T, add=int(self.bias is not None))
+            gemms.multiply(logits[:, classes], self._x, tile.T, add=self.bias is not None)
         return logits
 
     def add_gradient(self, rows: slice | Tensor, grad: Tensor, live: Tensor | None) -> None:
@@ -174,14 +172,14 @@ class Projection:
             dtype = self.real if self.converted_classes else self._hidden_grad.dtype
             x_grad = self._x.new_zeros(self._x.shape, dtype=dtype)
             for classes, tile in self._tiles():
-                self._accumulate(x_grad, grad[:, classes], tile, True, self.hidden)
+                self._accumulate(x_grad, grad[:, classes], tile, add=True)
             self._hidden_grad[rows] = x_grad.to(self._hidden_grad.dtype)
         if self._weight_grad is not None:
             # The other rows may hold NaN.
             x = self._x if live is None else torch.where(live[:, None], self._x, 0)
             for classes in self._spans():
                 total = self._weight_grad[classes]
-                self._accumulate(total, grad[:, classes].T, x, self._summing, self.weight)
+                self._accumulate(total, grad[:, classes].T, x, add=self._summing)
         if self._bias_grad is not None and self.rounds:
             for row in grad:  # `sum` would first widen the whole chunk
                 self._bias_grad += row

@@ -239,6 +239,16 @@ def concatenate(parts: list[Vec]) -> Vec:
     return parts[0]
 
 
+def transposed(rows: list[Vec]) -> list[Vec]:
+    """The columns of a square of 2^n vectors. Each round interleaves its two halves."""
+    size = len(rows)
+    order = [lane // 2 + size * (lane % 2) for lane in range(2 * size)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
+        rows = [a.shuffle(picks, b) for a, b in pairs for picks in (order[:size], order[size:])]
+    return rows
+
+
 def any_lane(mask: Vec) -> Vec:
     packed = builder().bitcast(mask.value, ir.IntType(mask.lanes))
     return from_lanes([builder().icmp_unsigned("!=", packed, packed.type(0))], weak=True)

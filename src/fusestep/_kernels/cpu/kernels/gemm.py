@@ -1,0 +1,180 @@
+"""A float32 matrix product for AVX-512, blocked as in Goto and van de Geijn (2008).
+
+A thread takes a tile of the result, and walks the depth a slab at a time. It copies the slab of `b`
+into panels, which stay in its L2 cache. Each patch of the tile then sums one panel, times a few
+rows of `a`, in registers. An element's terms are added in one order whatever the tiles are, so the
+result does not depend on the number of threads.
+"""
+
+from collections.abc import Callable
+
+import torch
+from numba.extending import register_jitable
+
+from ..jobs import (
+    BAND_ROWS,
+    GEMM_SCRATCH,
+    PATCH_COLUMNS,
+    PATCH_ROWS,
+    SLAB_BYTES,
+    SLAB_DEPTH,
+    GemmJob,
+    Matrix,
+)
+from ..simd.access import Span, fetch_and_increment
+from ..simd.binding import inlined
+from ..simd.vector import F32, Vec, fma, full, minimum, transposed
+from .common import claim_block, job_reader
+
+REAL = torch.float32
+SIZE = REAL.itemsize
+SQUARE = 16  # the side of what is transposed in registers
+PANEL_STEP = PATCH_COLUMNS * SIZE
+Patch = tuple[Vec, ...]  # a vector for each row
+
+
+@inlined
+def submatrix(matrix: Matrix, row: Vec, column: Vec) -> Matrix:
+    return matrix._replace(
+        address=matrix.address + row * matrix.row_step + column * matrix.column_step
+    )
+
+
+@inlined
+def take_scratch(job: GemmJob, thread_counter: Vec) -> tuple[Vec, Matrix]:
+    """This thread's memory for a slab, and for a band whose columns are adjacent rows."""
+    slab = job.scratch + fetch_and_increment(thread_counter) * GEMM_SCRATCH
+    zero = slab * 0
+    return slab, Matrix(slab + SLAB_BYTES, zero + SIZE, zero + BAND_ROWS * SIZE)
+
+
+def _in_slab(slab: Vec, level: Vec, column: Vec) -> Vec:
+    """The address of an element. Panels follow one another, and each is row-major."""
+    panel_row = column // PATCH_COLUMNS * SLAB_DEPTH + level
+    return slab + panel_row * PANEL_STEP + (column & (PATCH_COLUMNS - 1)) * SIZE
+
+
+@inlined
+def copy_to_slab(slab: Vec, b: Matrix, level: Vec, column: Vec, columns: Vec) -> None:
+    """One row of a panel, from a row-major `b`."""
+    address = b.address + level * b.row_step + column * SIZE
+    source = Span(REAL, address, PATCH_COLUMNS, columns - column)
+    source.prefetch(4 * b.row_step)
+    Span(REAL, _in_slab(slab, level, column), PATCH_COLUMNS).store(source.load())
+
+
+@inlined
+def transpose_to_slab(
+    slab: Vec, b: Matrix, level: Vec, column: Vec, depth: Vec, columns: Vec
+) -> None:
+    """One square of a panel, from a column-major `b`. The last column stands in past the end."""
+    sources = []
+    for offset in range(SQUARE):
+        address = b.address + minimum(column + offset, columns - 1) * b.column_step + level * SIZE
+        sources.append(Span(REAL, address, SQUARE, depth - level))
+        sources[-1].prefetch(SQUARE * b.column_step)
+    first = _in_slab(slab, level, column)
+    for offset, row in enumerate(transposed([source.load() for source in sources])):
+        Span(REAL, first + offset * PANEL_STEP, SQUARE).store(row)
+
+
+@inlined
+def copy_to_band(band: Matrix, a: Matrix, level: Vec, rows: Vec) -> None:
+    """One column of a column-major `a`."""
+    source = Span(REAL, a.address + level * a.column_step, BAND_ROWS, rows)
+    source.prefetch(BAND_ROWS * SIZE)
+    Span(REAL, band.address + level * band.column_step, BAND_ROWS).store(source.load())
+
+
+@inlined
+def patch_rows(matrix: Matrix, rows: Vec) -> Patch:
+    """Their addresses. The last row stands in past the end, and is just computed again."""
+    numbers = (minimum(rows - 1, number) for number in range(PATCH_ROWS))
+    return tuple(matrix.address + number * matrix.row_step for number in numbers)
+
+
+@inlined
+def start_patch(out_rows: Patch) -> Patch:
+    for address in out_rows:
+        Span(REAL, address, PATCH_COLUMNS).prefetch(0)
+    return (full(0, F32, PATCH_COLUMNS),) * PATCH_ROWS
+
+
+@inlined
+def add_level(sums: Patch, a_rows: Patch, offset: Vec, panel_row: Vec) -> Patch:
+    factors = Span(REAL, panel_row, PATCH_COLUMNS).load()
+    terms = zip(a_rows, sums, strict=True)
+    return tuple(fma(Span(REAL, row + offset).load(), factors, total) for row, total in terms)
+
+
+@inlined
+def add_stored(sums: Patch, out_rows: Patch, columns: Vec) -> Patch:
+    terms = zip(out_rows, sums, strict=True)
+    return tuple(total + Span(REAL, row, PATCH_COLUMNS, columns).load() for row, total in terms)
+
+
+@inlined
+def store_patch(sums: Patch, out_rows: Patch, columns: Vec) -> None:
+    for row, total in zip(out_rows, sums, strict=True):
+        Span(REAL, row, PATCH_COLUMNS, columns).store(total)
+
+
+@register_jitable(inline="always")
+def fill_slab(slab: int, b: Matrix, depth: int, columns: int) -> None:
+    if b.column_step == SIZE:
+        for level in range(depth):
+            for column in range(0, columns, PATCH_COLUMNS):
+                copy_to_slab(slab, b, level, column, columns)
+    else:
+        # Whole panels are filled: stale memory could hold subnormals, which are slow.
+        for column in range(0, -(-columns // PATCH_COLUMNS) * PATCH_COLUMNS, SQUARE):
+            for level in range(0, depth, SQUARE):
+                transpose_to_slab(slab, b, level, column, depth, columns)
+
+
+@register_jitable(inline="always")
+def multiply_band(
+    out: Matrix, a: Matrix, slab: int, rows: int, columns: int, depth: int, add: bool
+) -> None:
+    for row in range(0, rows, PATCH_ROWS):
+        a_rows = patch_rows(submatrix(a, row, 0), rows - row)
+        for column in range(0, columns, PATCH_COLUMNS):
+            out_rows = patch_rows(submatrix(out, row, column), rows - row)
+            panel = slab + column * SLAB_DEPTH * SIZE
+            sums = start_patch(out_rows)
+            for level in range(depth):
+                sums = add_level(sums, a_rows, level * a.column_step, panel + level * PANEL_STEP)
+            if add:
+                sums = add_stored(sums, out_rows, columns - column)
+            store_patch(sums, out_rows, columns - column)
+
+
+def build(_: None) -> Callable[[int], None]:
+    read_job = job_reader(GemmJob)
+
+    def kernel(memory: int) -> None:
+        job, thread_counter = read_job(memory)
+        slab, band = take_scratch(job, thread_counter)
+        while True:
+            block = claim_block(memory)
+            if block >= job.blocks:
+                break
+            top = block // job.tiles_across * job.tile_rows
+            left = block % job.tiles_across * job.tile_columns
+            bottom = min(top + job.tile_rows, job.rows)
+            columns = min(job.tile_columns, job.columns - left)
+            for start in range(0, job.depth, SLAB_DEPTH):
+                depth = min(SLAB_DEPTH, job.depth - start)
+                fill_slab(slab, submatrix(job.b, start, left), depth, columns)
+                for row in range(top, bottom, BAND_ROWS):
+                    rows, a = min(BAND_ROWS, bottom - row), submatrix(job.a, row, start)
+                    # A row-major `a` is read where it lies. Otherwise each level is on a page of
+                    # its own, and all would compete for the same few places in the cache.
+                    if a.column_step != SIZE:
+                        for level in range(depth):
+                            copy_to_band(band, a, level, rows)
+                        a = band
+                    out = submatrix(job.out, row, left)
+                    multiply_band(out, a, slab, rows, columns, depth, job.add != 0 or start > 0)
+
+    return kernel
