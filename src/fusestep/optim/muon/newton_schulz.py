@@ -63,15 +63,15 @@ def _normalise_(x: Tensor) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     tiny = torch.finfo(wide).tiny
     lines = x.mT if x.stride(2) != 1 else x
-    peak = torch.maximum(lines.amax((1, 2), True), -lines.amin((1, 2), True))
-    peak = peak.to(wide).clamp_(min=tiny)
+    peak: Tensor | float = 1.0
     if x.dtype is wide:
+        peak = torch.maximum(lines.amax((1, 2), True), -lines.amin((1, 2), True)).clamp_(min=tiny)
         x.div_(peak)
     # In two stages, since torch sums a long run of squares inaccurately.
     lengths = torch.linalg.vector_norm(lines, dim=2, keepdim=True, dtype=wide)
     norm = torch.linalg.vector_norm(lengths, dim=1, keepdim=True)
     x.div_(norm.clamp(min=tiny))
-    return norm * peak if x.dtype is wide else norm
+    return norm * peak
 
 
 def _runs(steps: Sequence[Triple], x: Tensor) -> Iterator[list[Triple]]:
