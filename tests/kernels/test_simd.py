@@ -69,13 +69,14 @@ def test_the_divergences_series(dtype):
         return x * mpmath.exp(x) - mpmath.expm1(x)
 
     def log(x):
-        s, tail = maths.log_terms(x - 1.0, x + 1.0)
+        s, tail = maths.log1p_terms(x)
         return 2.0 * s + tail
 
-    x = -magnitudes(0, 3, dtype)
+    x = magnitudes(0, 3, dtype)
+    x = torch.cat([-x, x])
     assert worst_ulps(lambda x: maths.exp_terms(x)[1], "expm1", x) <= 4
     assert worst_ulps(lambda x: maths.exp_terms(x)[2], gap, x) <= 20
-    assert worst_ulps(log, "log", 1 - torch.rand(3000, dtype=dtype) / 2) <= 3
+    assert worst_ulps(log, "log1p", 1.5 * torch.rand(3000, dtype=dtype) - 0.5) <= 3
 
 
 def test_log1p():

@@ -109,6 +109,15 @@ def test_near_agreement(backend, beta):
     assert_relatively_accurate(x, teacher, beta, 16)
 
 
+@pytest.mark.parametrize("beta", [1e-6, 0.1, 0.49, 0.5, 0.51, 0.999])
+def test_every_ratio_of_the_two_sides(beta):
+    """Rows of two classes, so that no error hides in a sum. The formula changes along the way."""
+    gaps = torch.logspace(-3, 1.3, 40)
+    teacher = torch.tensor([0.0, -3.0]).expand(80, 2)
+    x = teacher + torch.cat([gaps, -gaps])[:, None] * torch.tensor([0.0, 1.0])
+    assert_relatively_accurate(x, teacher, beta, 32)
+
+
 def test_near_agreement_in_float64(backend):
     x = torch.randn(3, 131, dtype=torch.float64) * 3
     assert_relatively_accurate(x, x + 1e-10 * torch.randn_like(x) + 5, 0.3, 32)

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,7 +46,7 @@ def _stock_scores(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _stock_divergence(logits: Tensor, teacher: Tensor) -> Tensor:
     s, t = logits.log_softmax(-1, torch.float32), teacher.log_softmax(-1, torch.float32)
-    mixture = torch.logaddexp(t + math.log(BETA), s + math.log(1 - BETA))
+    mixture = (BETA * t.exp() + (1 - BETA) * s.exp()).log()  # `logaddexp` compiles badly
     return (BETA * t.exp() * (t - mixture) + (1 - BETA) * s.exp() * (s - mixture)).sum(-1).mean()
 
 

@@ -22,7 +22,7 @@ class DivergenceSpec(NamedTuple):
     weight is 0 is ignored; other weights are 1.
 
     So that nothing cancels when S is close to T, it is summed from terms that are never negative.
-    Each is max(S, T) times a function of log(S / T), and that comes from the logits' difference.
+    Each is S or T times a function of log(S / T), and that comes from the logits' difference.
     The log ratios of a row share a rounding error, which sum(S - T) measures and removes.
 
     The student's y has the gradient gradient_scale * (pull - S * sum(pull)), where pull is S - T if

@@ -100,8 +100,11 @@ class DivergenceTerms(NamedTuple):
     teacher_scale: float
     teacher_softcap: float
     sharpness: float  # 1 / temperature
-    teacher_share: float  # of the mixture
-    student_share: float
+    lesser_share: float  # of the mixture
+    log_lesser_share: float
+    odds: float  # the greater share over the lesser
+    orientation: float  # 1 if the lesser share is the student's, or else -1
+    crossover: float  # the log of that side over the other, where the mixture is twice the other
     curvature: float
     gradient_scale: float
 

@@ -46,7 +46,7 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
         terms, weights = pairs.terms(job, y, origin), Weights(*map(rows.to_lanes, weights))
         per_pull = where(terms.at_top, weights.top_per_pull, weights.per_pull)
         per_student = where(terms.at_top, weights.top_per_student, weights.per_student)
-        grad = fma(per_pull, terms.pull, -per_student * terms.student) * slope
+        grad = fma(per_pull, terms.pull, -per_student * terms.student) * (terms.base * slope)
         rows.prefetch(job, group, j, backward=True)
         rows.store(job, group, j, grad if rows.along else rows.live_only(group, grad), x)
 

@@ -11,7 +11,7 @@ from ...contract import DivergenceRow
 from ...series import UNDERFLOW
 from ..jobs import DivergenceJob, DivergenceVariant
 from ..simd.binding import inlined
-from ..simd.maths import exp, log1p
+from ..simd.maths import exp_factors, log1p
 from ..simd.vector import F64, Vec, fma, full, maximum, where
 from .common import claim_block, job_reader
 from .pairs import Both, Origin, Pairs
@@ -83,12 +83,13 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
     ) -> SoftmaxSums:
         sides = zip(transformed(job, group, j), map(rows.to_lanes, tops), strict=True)
         own, other = ((y - top) * job.terms.sharpness for y, top in sides)
+        (power, fraction), (other_power, other_fraction) = exp_factors(own), exp_factors(other)
         return SoftmaxSums(
-            sums.student_below + where(own == 0, 0.0, exp(own)),
+            fma(where(own == 0, 0.0, power), fraction, sums.student_below),
             where(own == 0, sums.student_ties + 1.0, sums.student_ties),
-            sums.teacher_below + where(other == 0, 0.0, exp(other)),
+            fma(where(other == 0, 0.0, other_power), other_fraction, sums.teacher_below),
             where(other == 0, sums.teacher_ties + 1.0, sums.teacher_ties),
-            fma(exp(own), maximum(own, UNDERFLOW), sums.mean_depth),
+            fma(power * fraction, maximum(own, UNDERFLOW), sums.mean_depth),
         )
 
     @inlined
@@ -110,9 +111,8 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
         rows.prefetch(job, group, j, reread=2)
         terms = pairs.terms(job, transformed(job, group, j), origin)
         below = where(terms.at_top, 0.0, terms.pull)
-        return TermSums(
-            *map(operator.add, sums, (terms.divergence, terms.difference, terms.pull, below))
-        )
+        parts = zip((terms.divergence, terms.difference, terms.pull, below), sums, strict=True)
+        return TermSums(*(fma(terms.base, part, total) for part, total in parts))
 
     def store(job: DivergenceJob, group: Group, divergence: Vec, row: DivergenceRow) -> None:
         rows.per_row(group, job.at.loss).store(divergence)

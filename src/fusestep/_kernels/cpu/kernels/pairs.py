@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ...contract import DivergenceRow
 from ...series import UNDERFLOW
-from ..jobs import DivergenceJob, DivergenceVariant
-from ..simd.maths import exp, exp_terms, fraction_and_log, log_terms
-from ..simd.vector import Operand, Vec, any_lane, fma, maximum, where
+from ..jobs import DivergenceJob, DivergenceTerms, DivergenceVariant
+from ..simd.maths import exp, exp_terms, log1p_terms
+from ..simd.vector import Operand, Vec, any_lane, fma, where
 from .rows import Group, Rows
 
 
@@ -31,6 +31,7 @@ class Origin(NamedTuple):
 class Terms(NamedTuple):
     """Of each class. LLVM drops those that a kernel does not use."""
 
+    base: Vec  # S or T. The next four are in units of it
     divergence: Vec
     pull: Vec
     difference: Vec  # S - T
@@ -81,7 +82,8 @@ class Pairs:
 
     def origin(self, row: DivergenceRow) -> Origin:
         real, tops = self.rows.real, (row.student_top, row.teacher_top)
-        peaks = (1.0 / (1.0 + rest) for rest in (row.student_rest, row.teacher_rest))
+        one = fma(row.shift, 0.0, 1.0)  # a NaN on either side then reaches every class
+        peaks = (one / (1.0 + rest) for rest in (row.student_rest, row.teacher_rest))
         return Origin(*(x.to(real) for x in (*tops, *_exact_difference(*tops), *peaks, row.shift)))
 
     def terms(self, job: DivergenceJob, y: Both, origin: Origin) -> Terms:
@@ -91,38 +93,49 @@ class Pairs:
         if self._compensates:
             gap += lost - origin.top_lost
         ratio = fma(gap, sharpness, -origin.shift)  # log(S / T)
-        leads, depth = ratio > 0, y.student - origin.student_top
-        larger = exp(where(leads, depth, y.teacher - origin.teacher_top) * sharpness)
-        larger *= where(leads, origin.student_peak, origin.teacher_peak)
-        unbounded = where(larger == 0, 0.0, -abs(ratio))
-        u = maximum(unbounded, UNDERFLOW)  # the log of the smaller probability over the larger
+
+        # One side of each class is its base, and the other is measured in units of that.
+        if self.kind == "mixed":
+            is_far = ratio * job.terms.orientation > job.terms.crossover
+            on_student = is_far ^ (job.terms.orientation < 0)
+        else:
+            on_student = ratio > 0
+        depth = y.student - origin.student_top
+        base = exp(where(on_student, depth, y.teacher - origin.teacher_top) * sharpness)
+        base *= where(on_student, origin.student_peak, origin.teacher_peak)
+        unbounded = where(on_student, -ratio, ratio)  # the log of the other over the base
+        u = where(unbounded > UNDERFLOW, unbounded, UNDERFLOW)  # NaN too: -inf on both sides
         e, less_one, below = exp_terms(u)
 
-        # From here on, probabilities are in units of the larger.
-        difference, above = where(leads, -less_one, less_one), fma(unbounded, less_one, -below)
-        if self.kind == "forward":
-            term, pull = where(leads, below, above), difference
-        elif self.kind == "reverse":
-            term, pull = where(leads, above, below), where(leads, -unbounded, e * u)
+        difference = where(on_student, -less_one, less_one)
+        if self.kind == "mixed":
+            term, log_mixture = _mixed(job.terms, is_far, u, e, less_one, below)
+            pull = where(on_student, -log_mixture, e * (u - log_mixture))
         else:
-            term, pull = _mixed(job, leads, u, e, less_one)
-        student = larger * where(leads, 1.0, e)
-        return Terms(larger * term, larger * pull, larger * difference, student, depth == 0)
+            unbounded = where(base == 0, 0.0, unbounded)
+            above = fma(unbounded, less_one, -below)
+            if self.kind == "forward":
+                term, pull = where(on_student, below, above), difference
+            else:
+                term, pull = where(on_student, above, below), where(on_student, -unbounded, e * u)
+        return Terms(base, term, pull, difference, where(on_student, 1.0, e), depth == 0)
 
 
-def _mixed(job: DivergenceJob, leads: Vec, u: Vec, e: Vec, less_one: Vec) -> tuple[Vec, Vec]:
-    """A term is major * (M - 1 - log(M)) + minor * (M - e + e log(e / M)): two gaps, each >= 0."""
-    shares = [share.to(u.element) for share in (job.terms.student_share, job.terms.teacher_share)]
-    major, minor = where(leads, *shares), where(leads, *reversed(shares))
-    mixture, drop = fma(minor, e, major), minor * less_one  # M, and M - 1
+def _mixed(
+    terms: DivergenceTerms, is_far: Vec, u: Vec, e: Vec, less_one: Vec, below: Vec
+) -> tuple[Vec, Vec]:
+    """A class's divergence, and log(M), in units of its base. It takes one logarithm, of 1 + z.
 
-    near, (fraction, exponent) = mixture > 0.5, fraction_and_log(mixture)
-    s, tail = log_terms(where(near, drop, fraction - 1.0), where(near, mixture, fraction) + 1.0)
-    log_mixture = fma(s, 2.0, tail) + where(near, 0.0, exponent)
-    major_gap = where(near, fma(drop, s, -tail), drop - log_mixture)
+    Let w be the lesser share of the mixture M. The base is the side with the greater share, until M
+    is twice that side. So M = 1 + z, and the term is w (e u - expm1(u)) - (M log(M) - z). Both
+    parts are of second order, and near agreement the first is at least twice the second.
 
-    near, short = e + e > mixture, major * less_one  # e - M
-    s, tail = log_terms(short, e + mixture)
-    log_smaller = where(near, fma(s, 2.0, tail), u - log_mixture)
-    minor_gap = where(near, fma(short, s, e * tail), fma(e, log_smaller, -short))
-    return fma(major, major_gap, minor * minor_gap), where(leads, -log_mixture, e * log_smaller)
+    Farther out, the base is the side with the lesser share, and M = w (1 + z).
+    """
+    z = where(is_far, e * terms.odds, less_one * terms.lesser_share)
+    s, tail = log1p_terms(z)
+    log_mixture = fma(s, 2.0, tail)
+    log_mixture = where(is_far, log_mixture + terms.log_lesser_share, log_mixture)
+    near = fma(below, terms.lesser_share, -fma(z, s + tail, tail))
+    far = fma(z, u - log_mixture, -log_mixture) * terms.lesser_share
+    return where(is_far, far, near), log_mixture

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from ...series import ATANH_TAIL, EXP_GAP
+from ...series import ATANH_TAIL
 from .target import fuses_multiply_add
 from .vector import F32, F64, I32, I64, Operand, Vec, bits_of, call, fma, maximum, where
 
@@ -92,24 +92,19 @@ def expm1(x: Vec) -> Vec:
 
 
 def exp_terms(x: Vec) -> tuple[Vec, Vec, Vec]:
-    """For finite x <= 0: exp(x), expm1(x), and x exp(x) - expm1(x), which is about x^2 / 2."""
-    e, near = exp(x), x > -0.5
-    series = x * x * _polynomial(x, EXP_GAP[bits_of(x.element)])
-    return e, where(near, fma(e, x, -series), e - 1.0), where(near, series, fma(e, x, 1.0 - e))
+    """For finite x <= 88: exp(x), expm1(x), and x exp(x) - expm1(x), which is about x^2 / 2."""
+    power, r, _ = _reduce(x)
+    curve = r * _polynomial(r, _FORMATS[x.element].expm1_series[1:])  # (expm1(r) - r) / r
+    grown, less_one = fma(r, curve, r), power - 1.0
+    # Near 0, r is x and the power is 1. The terms of first order then cancel exactly.
+    gap = fma(power, fma(-r, curve, fma(x, grown, x - r)), -less_one)
+    return fma(power, grown, power), fma(power, grown, less_one), gap
 
 
-def log_terms(difference: Vec, total: Vec) -> tuple[Vec, Vec]:
-    """(s, t), where log(a / b) = 2 s + t: from a - b and a + b, for a / b from 0.5 to 1."""
-    s = difference / total
+def log1p_terms(z: Vec) -> tuple[Vec, Vec]:
+    """(s, t), where log(1 + z) = 2 s + t and s = z / (2 + z). For z from -0.5 to 1."""
+    s = z / (2.0 + z)
     return s, s * s * s * _polynomial(s * s, ATANH_TAIL[bits_of(s.element)])
-
-
-def fraction_and_log(x: Vec) -> tuple[Vec, Vec]:
-    """(f, n ln(2)), where x = f 2^n and f is from 0.5 to 1. For a normal, positive x."""
-    form = _FORMATS[x.element]
-    bits = x.view(form.integer)
-    n = (bits >> form.mantissa_bits) - (form.bias - 1)
-    return (bits - (n << form.mantissa_bits)).view(x.element), n.to(I32).to(x.element) * math.log(2)
 
 
 def tanh_and_slope(x: Vec) -> tuple[Vec, Vec]:
