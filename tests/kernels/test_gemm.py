@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusestep import Muon
 from fusestep._kernels import use_backend
 from fusestep._kernels.cpu import gemm
 from fusestep.loss.linear import gemms
@@ -42,6 +43,17 @@ def test_products_match_float64_and_touch_nothing_else(rows, depth, columns):
         size = a.double().abs() @ b.double().abs() + start.abs()
         assert ((out - (a.double() @ b.double() + start)).abs() <= 4e-7 * size).all()
         assert whole.isnan().sum() == whole.numel() - out.numel()
+
+
+def test_a_stack_with_both_factors():
+    a, b, out = (
+        torch.randn(3, 300, 53).mT,
+        torch.randn(3, 300, 90)[..., :71],
+        torch.randn(3, 53, 71),
+    )
+    exact = -0.7 * a.double() @ b.double() + 2.5 * out
+    gemm.multiply(out, a, b, beta=2.5, alpha=-0.7)
+    assert (out - exact).abs().max() < 1e-6 * exact.abs().max()
 
 
 def test_a_long_sum_is_as_accurate_as_torchs():
@@ -84,6 +96,17 @@ def test_the_linear_loss_runs_on_it(launches, reduction):
         return F.cross_entropy(F.linear(x, w, b), y, reduction=reduction)
 
     assert (errors <= 1.2 * relative_errors(in_float32, *arguments) + 1e-7).all()
+
+
+def test_muon_runs_on_it(launches):
+    start, grad, steps = torch.zeros(600, 260), torch.randn(600, 260), []
+    for dtype in (torch.float32, torch.float64):
+        param = start.to(dtype, copy=True)
+        param.grad = grad.to(dtype)
+        Muon([param]).step()
+        steps.append(param)
+    assert launches.called
+    assert (steps[0] - steps[1]).norm() < 1e-4 * steps[1].norm()
 
 
 def test_other_layouts_and_the_reference_back_end_take_torchs(launches):

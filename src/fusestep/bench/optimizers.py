@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.products import multiply
 from .._torch import copy_each
 from ..loss.linear.gemms import default_gemm_dtype
 from ..optim import AdamW, Muon
@@ -136,5 +137,10 @@ def muon(setup: Setup, layers: int, width: int) -> Workload:
         contenders["torch"] = _stepping(torch.optim.Muon(theirs, lr), theirs)
     dtype = default_dtype(torch.float32, ours[0].device)
     wide = [torch.ones(sorted(shape), dtype=dtype) / width for shape in shapes]
+
+    def long_gemms() -> None:
+        for x in wide:
+            multiply(torch.empty_like(x), multiply(x.new_empty(width, width), x, x.T), x)
+
     tolerance = 5e-2 if "torch" in contenders or dtype.itemsize == 2 else 1e-3
-    return Workload(contenders, lambda: [x @ x.T @ x for x in wide], tolerance=tolerance)
+    return Workload(contenders, long_gemms, tolerance=tolerance)

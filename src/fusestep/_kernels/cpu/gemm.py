@@ -1,6 +1,7 @@
 """Launches the float32 matrix product."""
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -29,25 +30,25 @@ def beats_torch() -> bool:
 def is_worthwhile(out: Tensor, a: Tensor, b: Tensor) -> bool:
     """Whether the kernel takes these CPU tensors, and is the quickest way to multiply them."""
     return (
-        out.numel() * a.shape[1] >= _LEAST_PRODUCTS
+        out.numel() * a.shape[-1] >= _LEAST_PRODUCTS
         and out.dtype is a.dtype is b.dtype is torch.float32
-        and out.stride(1) == 1
-        and 1 in a.stride()
-        and 1 in b.stride()
+        and out.stride(-1) == 1
+        and 1 in a.stride()[-2:]
+        and 1 in b.stride()[-2:]
         and beats_torch()
     )
 
 
-def multiply(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
-    """out = a @ b, or out += a @ b. None is empty, and `out` overlaps neither of the others."""
-    (rows, columns), depth, threads = out.shape, a.shape[1], thread_count()
-    if (a.shape, b.shape) != ((rows, depth), (depth, columns)):
+def multiply(out: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> None:
+    """As `products.multiply`, for tensors that are not empty."""
+    (*stack, rows, columns), depth, threads = out.shape, a.shape[-1], thread_count()
+    if (a.shape, b.shape) != ((*stack, rows, depth), (*stack, depth, columns)):
         raise ValueError(f"cannot multiply {a.shape} by {b.shape} into {out.shape}")
-    tile_rows, tile_columns = _tile(rows, columns, threads)
+    count = math.prod(stack)
+    tile_rows, tile_columns = _tile(count, rows, columns, threads)
     across = -(-columns // tile_columns)
-    blocks = across * -(-rows // tile_rows)
+    tiles = across * -(-rows // tile_rows)
     scratch = np.empty(threads * GEMM_SCRATCH + CACHE_LINE, np.uint8)
-    aligned = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
     job = GemmJob(
         _matrix(out),
         _matrix(a),
@@ -55,27 +56,30 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
         rows,
         columns,
         depth,
-        add,
+        alpha,
+        beta,
         tile_rows,
         tile_columns,
         tiles_across=across,
-        blocks=blocks,
-        scratch=aligned,
+        tiles=tiles,
+        blocks=count * tiles,
+        scratch=-(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE,
     )
-    launch(kernel("gemm"), pack(job), blocks, results=1)
+    launch(kernel("gemm"), pack(job), job.blocks, results=1)
 
 
 def _matrix(tensor: Tensor) -> Matrix:
-    return Matrix(tensor.data_ptr(), *(tensor.itemsize * stride for stride in tensor.stride()))
+    strides = (0, *tensor.stride())[-3:]
+    return Matrix(tensor.data_ptr(), *(tensor.itemsize * stride for stride in strides))
 
 
 @functools.lru_cache(maxsize=256)
-def _tile(rows: int, columns: int, threads: int) -> tuple[int, int]:
+def _tile(count: int, rows: int, columns: int, threads: int) -> tuple[int, int]:
     """The shape with which the busiest thread ends soonest."""
 
     def time(tile: tuple[int, int]) -> int:
         height, width = tile
-        tiles = -(-rows // height) * -(-columns // width)
+        tiles = count * -(-rows // height) * -(-columns // width)
         return -(-tiles // threads) * (height + _ROWS_FOR_B) * (width + _COLUMNS_FOR_A)
 
     fewest = -(-rows // _TALLEST)

@@ -175,15 +175,16 @@ class DescentJob(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Of float32. The steps are in bytes, and one of the two is that of a single element."""
+    """One of a stack of float32 matrices. The steps are in bytes."""
 
     address: int
+    matrix_step: int
     row_step: int
     column_step: int
 
 
 class GemmJob(NamedTuple):
-    """out = a @ b, or out += a @ b. A block of work is one tile of `out`."""
+    """out = alpha * a @ b + beta * out. A block of work is one tile of one matrix of `out`."""
 
     out: Matrix
     a: Matrix
@@ -191,10 +192,12 @@ class GemmJob(NamedTuple):
     rows: int
     columns: int
     depth: int
-    add: int
+    alpha: float
+    beta: float
     tile_rows: int
     tile_columns: int
     tiles_across: int
+    tiles: int  # of each matrix
     blocks: int
     scratch: int  # the address of GEMM_SCRATCH bytes for each thread
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kernels import backend_for, cpu
+from ..._kernels import products
 from ..._kernels.contract import working_dtype
-from ..._kernels.cpu import gemm
 
 PROCESSOR: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # AVX512-BF16, AMX or Arm's BF16. Without one, bfloat16 GEMMs are many times slower than float32.
@@ -50,12 +49,8 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """out = a @ b, or out += a @ b. It is rounded once, to the dtype of `out`."""
     if a.dtype is not out.dtype and a.is_cuda and _has_gemms(a.dtype, a.device):
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
-        return
-    a, b = a.to(out.dtype), b.to(out.dtype)
-    if backend_for(out.device) is cpu and gemm.is_worthwhile(out, a, b):
-        gemm.multiply(out, a, b, add)
     else:
-        out.addmm_(a, b, beta=int(add))
+        products.multiply(out, a.to(out.dtype), b.to(out.dtype), beta=int(add))
 
 
 def add_rounded_product(total: Tensor, a: Tensor, b: Tensor, part: Tensor, *, add: bool) -> None:

@@ -1,4 +1,4 @@
-"""Orthogonalises a stack of matrices, with torch's GEMMs.
+"""Orthogonalises a stack of matrices, with the device's GEMMs.
 
 A step is X = P X, where P = a + b A + c A A and A = X X^T. Since the next A is then P A P, several
 steps can be taken on those small square matrices alone, and X multiplied just once. That is a run.
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..._kernels.products import multiply
 
 Triple = tuple[float, float, float]
 
@@ -97,18 +99,19 @@ def _after(run: list[Triple], x: Tensor, size: Tensor) -> Tensor:
             return _times(factor, x, a)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         # P's products with others are symmetric only up to rounding, which a mirror would magnify.
-        total = factor if total is None else factor @ total
+        total = factor if total is None else _times(factor, total)
         if number < len(run):
-            gram = _symmetric(factor @ gram, factor)
+            gram = _symmetric(_times(factor, gram), factor)
     assert total is not None
-    return _times(total, x, 0)
+    return _times(total, x)
 
 
-def _times(square: Tensor, x: Tensor, beta: float) -> Tensor:
+def _times(square: Tensor, x: Tensor, beta: float = 0) -> Tensor:
     """square @ x + beta * x, which lies in memory as x does."""
+    out = x.clone() if beta else torch.empty_like(x)
     if x.stride(2) == 1:
-        return torch.baddbmm(x, square, x, beta=beta)
-    return torch.baddbmm(x.mT, x.mT, square.mT, beta=beta).mT
+        return multiply(out, square, x, beta)
+    return multiply(out.mT, x.mT, square.mT, beta).mT
 
 
 def _symmetric(
@@ -121,6 +124,6 @@ def _symmetric(
     edges = [side * tile // tiles // 16 * 16 for tile in range(1, tiles)]
     for start, stop in itertools.pairwise([0, *edges, side]):
         rows = out[:, start:stop, :stop]
-        rows.baddbmm_(left[:, start:stop], right[:, :, :stop], beta=beta, alpha=alpha)
+        multiply(rows, left[:, start:stop], right[:, :, :stop], beta, alpha)
         out[:, :start, start:stop] = rows[:, :, :start].mT
     return out

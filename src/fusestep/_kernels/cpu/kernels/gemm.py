@@ -41,11 +41,16 @@ def submatrix(matrix: Matrix, row: Vec, column: Vec) -> Matrix:
 
 
 @inlined
+def from_stack(first: Matrix, number: Vec) -> Matrix:
+    return first._replace(address=first.address + number * first.matrix_step)
+
+
+@inlined
 def take_scratch(job: GemmJob, thread_counter: Vec) -> tuple[Vec, Matrix]:
     """This thread's memory for a slab, and for a band whose columns are adjacent rows."""
     slab = job.scratch + fetch_and_increment(thread_counter) * GEMM_SCRATCH
     zero = slab * 0
-    return slab, Matrix(slab + SLAB_BYTES, zero + SIZE, zero + BAND_ROWS * SIZE)
+    return slab, Matrix(slab + SLAB_BYTES, zero, zero + SIZE, zero + BAND_ROWS * SIZE)
 
 
 def _in_slab(slab: Vec, level: Vec, column: Vec) -> Vec:
@@ -108,9 +113,14 @@ def add_level(sums: Patch, a_rows: Patch, offset: Vec, panel_row: Vec) -> Patch:
 
 
 @inlined
-def add_stored(sums: Patch, out_rows: Patch, columns: Vec) -> Patch:
-    terms = zip(out_rows, sums, strict=True)
-    return tuple(total + Span(REAL, row, PATCH_COLUMNS, columns).load() for row, total in terms)
+def scaled(sums: Patch, alpha: Vec) -> Patch:
+    return tuple(total * alpha for total in sums)
+
+
+@inlined
+def add_stored(sums: Patch, out_rows: Patch, columns: Vec, beta: Vec) -> Patch:
+    stored = (Span(REAL, row, PATCH_COLUMNS, columns).load() for row in out_rows)
+    return tuple(fma(old, beta, total) for old, total in zip(stored, sums, strict=True))
 
 
 @inlined
@@ -134,8 +144,9 @@ def fill_slab(slab: int, b: Matrix, depth: int, columns: int) -> None:
 
 @register_jitable(inline="always")
 def multiply_band(
-    out: Matrix, a: Matrix, slab: int, rows: int, columns: int, depth: int, add: bool
+    out: Matrix, a: Matrix, slab: int, shape: tuple[int, int, int], alpha: float, beta: float
 ) -> None:
+    rows, columns, depth = shape
     for row in range(0, rows, PATCH_ROWS):
         a_rows = patch_rows(submatrix(a, row, 0), rows - row)
         for column in range(0, columns, PATCH_COLUMNS):
@@ -144,8 +155,9 @@ def multiply_band(
             sums = start_patch(out_rows)
             for level in range(depth):
                 sums = add_level(sums, a_rows, level * a.column_step, panel + level * PANEL_STEP)
-            if add:
-                sums = add_stored(sums, out_rows, columns - column)
+            sums = scaled(sums, alpha)
+            if beta != 0:  # otherwise `out` may hold anything
+                sums = add_stored(sums, out_rows, columns - column, beta)
             store_patch(sums, out_rows, columns - column)
 
 
@@ -159,22 +171,25 @@ def build(_: None) -> Callable[[int], None]:
             block = claim_block(memory)
             if block >= job.blocks:
                 break
-            top = block // job.tiles_across * job.tile_rows
-            left = block % job.tiles_across * job.tile_columns
+            number, tile = divmod(block, job.tiles)
+            out, a = from_stack(job.out, number), from_stack(job.a, number)
+            b = from_stack(job.b, number)
+            top = tile // job.tiles_across * job.tile_rows
+            left = tile % job.tiles_across * job.tile_columns
             bottom = min(top + job.tile_rows, job.rows)
             columns = min(job.tile_columns, job.columns - left)
             for start in range(0, job.depth, SLAB_DEPTH):
-                depth = min(SLAB_DEPTH, job.depth - start)
-                fill_slab(slab, submatrix(job.b, start, left), depth, columns)
+                depth, beta = min(SLAB_DEPTH, job.depth - start), 1.0 if start else job.beta
+                fill_slab(slab, submatrix(b, start, left), depth, columns)
                 for row in range(top, bottom, BAND_ROWS):
-                    rows, a = min(BAND_ROWS, bottom - row), submatrix(job.a, row, start)
+                    rows, a_band = min(BAND_ROWS, bottom - row), submatrix(a, row, start)
                     # A row-major `a` is read where it lies. Otherwise each level is on a page of
                     # its own, and all would compete for the same few places in the cache.
                     if a.column_step != SIZE:
                         for level in range(depth):
-                            copy_to_band(band, a, level, rows)
-                        a = band
-                    out = submatrix(job.out, row, left)
-                    multiply_band(out, a, slab, rows, columns, depth, job.add != 0 or start > 0)
+                            copy_to_band(band, a_band, level, rows)
+                        a_band = band
+                    out_band, shape = submatrix(out, row, left), (rows, columns, depth)
+                    multiply_band(out_band, a_band, slab, shape, job.alpha, beta)
 
     return kernel
