@@ -10,7 +10,7 @@ The model may be causal, masked, or sequence to sequence. No side clips, since "
 """
 
 import argparse
-import codecs
+import json
 import math
 import multiprocessing
 import os
@@ -189,11 +189,8 @@ def read_text(path: Path | None) -> str:
     if path is None:
         return "\n".join(topics.values())
     data = path.read_bytes()
-    encoding = (
-        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
     try:
-        return path.read_text(encoding)
+        return path.read_text(json.detect_encoding(data))
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
 

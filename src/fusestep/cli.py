@@ -25,9 +25,9 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _parity(options: argparse.Namespace) -> int:
-    from .parity.report import run_and_report
-    from .parity.settings import Settings
-    from .parity.sources import config_lines
+    from .parity.command import run_and_report
+    from .parity.configs import config_lines
+    from .parity.verdicts import Settings
 
     files = options.files or ([] if options.config else ["-"])
     if files == ["-"] and not options.files and sys.stdin.isatty():
@@ -46,17 +46,13 @@ def _parity(options: argparse.Namespace) -> int:
 
 def _convert(options: argparse.Namespace) -> int:
     from .paddle.copied import convert_call
-    from .parity.calls import bind
-    from .parity.parser import is_config_line, parse
+    from .paddle.reading import lines_of
 
     if options.call is None and sys.stdin.isatty():
         raise ValueError("nothing to convert: give a call, in quotes or on standard input")
-    text = sys.stdin.read() if options.call in (None, "-") else options.call
+    data = sys.stdin.buffer.read() if options.call in (None, "-") else os.fsencode(options.call)
     try:
-        if is_config_line(text):
-            print(bind(parse(text)).source(options.emulate), end="")
-        else:
-            print(convert_call(text, options.emulate), end="")
+        print(convert_call(lines_of(data), options.emulate), end="")
     except TypeError as error:
         raise ValueError(error) from None
     return 0
@@ -72,7 +68,9 @@ def _at_least(lowest: float, kind: Callable[[str], float] = float) -> Callable[[
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("fusestep", description="Fused cross-entropy and Adam.")
+    parser = argparse.ArgumentParser(
+        "fusestep", description="Fused softmax losses, Adam and Muon, for PyTorch."
+    )
     parser.add_argument("--version", action="version", version=f"fusestep {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -10,8 +10,8 @@ from collections import Counter
 import pytest
 
 from fusestep.cli import main
-from fusestep.parity.runner import judge_line
-from fusestep.parity.settings import Settings
+from fusestep.parity.command import judge_line
+from fusestep.parity.verdicts import Settings
 from fusestep.parity.worker import Worker
 from tests.helpers import SHARED
 
@@ -219,7 +219,7 @@ def test_the_command_logs_resumes_and_reproduces(tmp_path, capsys):
     assert main(arguments) == 1
     output = capsys.readouterr().out
     assert "3 of these verdicts come from the checkpoint" in output
-    assert "configs.txt, line 2\n  column 12: expected a value" in output
+    assert "configs.txt, line 2\n  column 11: '(' was never closed" in output
     assert main(arguments[:4]) == 2
     assert "another --log-dir" in capsys.readouterr().err
 

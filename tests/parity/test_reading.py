@@ -7,61 +7,69 @@ import math
 import pytest
 
 from fusestep.cli import main
-from fusestep.parity.calls import bind
-from fusestep.parity.parser import Opaque, ParseError, TensorSpec, parse
-from fusestep.parity.sources import config_lines
+from fusestep.paddle.reading import ReadError
+from fusestep.parity.configs import TensorSpec, config_lines, read_config
 
 LINE = "paddle.nn.functional.cross_entropy("
 LINE += 'Tensor([2, 3],"float32"), label=Tensor([2],"int64"), axis=-1, )'
+AXIS = LINE.index("-1") + 1  # its value's column
 
 
 @pytest.mark.parametrize(
     ("text", "value"),
+    [("-3", -3), ("+1e-2", 0.01), ("-math.inf", -math.inf), ("None", None), ("'a, #b)'", "a, #b)")],
+)
+def test_options(text, value):
+    assert read_config(LINE.replace("-1", text)).options == {"axis": value}
+
+
+@pytest.mark.parametrize(
+    ("text", "tensor"),
     [
-        ("-3", -3),
-        ("+1e-2", 0.01),
-        ("-math.inf", -math.inf),
-        ("None", None),
-        ("'a, #b)'", "a, #b)"),
-        ("list[1,tuple(True,2.,),]", [1, [True, 2.0]]),
-        ("slice(None,1,None)", Opaque("slice", (None, 1, None))),
-        ("Place(gpu:0)", Opaque("Place", ("gpu:0",))),
-        ("type(numpy.float32)", Opaque("type", ("numpy.float32",))),
         ('Tensor([],"int64")', TensorSpec((), "int64")),
-        ('Tensor(paddle.Size([2, 0]),"bool",place=Place(cpu))', TensorSpec((2, 0), "bool")),
+        ('Tensor(list[],"int64")', TensorSpec((), "int64")),
+        ('Tensor(list[4,],"int64")', TensorSpec((4,), "int64")),
+        ('Tensor(tuple(4,5,),"int64")', TensorSpec((4, 5), "int64")),
+        ('Tensor(paddle.Size([2, 0]),"bool",place=Place(gpu:0))', TensorSpec((2, 0), "bool")),
         (
             'Tensor(size=[2],dtype="int8",is_contiguous=False,strides=[3])',
             TensorSpec((2,), "int8", False),
         ),
     ],
 )
-def test_values(text, value):
-    config = parse(f"a.b({text}, key={text})")
-    assert (config.api, config.args, config.kwargs) == ("a.b", (value,), {"key": value})
+def test_tensors(text, tensor):
+    assert read_config(LINE.replace('Tensor([2],"int64")', text)).tensors["label"] == tensor
+
+
+def test_any_value_of_another_api_is_read():
+    values = (
+        "list[1,tuple(True,2.,),list[],], slice(None,1,None), Place(gpu:0), type(numpy.float32)"
+    )
+    assert read_config(f"paddle.Tensor.__getitem__({values}, key=Dtype(float32), )") is None
 
 
 @pytest.mark.parametrize(
     ("text", "column", "problem"),
     [
-        ("f(1 2)", 5, "expected ','"),
-        ("f(1", 4, "the end of the line"),
-        ("f(a", 3, "text needs quotes"),
-        ("f(1) x", 6, "expected the end"),
-        ("f(a=1, a=2)", 8, "given twice"),
-        ("f(a=1, 2)", 8, "positional argument follows"),
-        ('f("abc)', 3, "never closed"),
-        ("f(__import__('os').system('true'))", 3, "expected a value"),
-        ('f(Tensor([-1], "int8"))', 3, "at least 0"),
-        ("f(Tensor([1]))", 3, "expected Tensor"),
-        ("f(" + "list[" * 5000, 162, "nested more than 32"),
-        ("f(" + "9" * 5000 + ")", 3, "100 digits"),
-        ("f(" + "1," * 10**6, 100_001, "longer than"),
+        ("  f(1 2)", 5, "comma"),
+        ("f(1", 2, "never closed"),
+        ("f(1) x", 6, "invalid syntax"),
+        ("f(1), f(2)", 1, "expected one call"),
+        ('f("abc)', 3, "unterminated string"),
+        (LINE.replace("-1", "none"), AXIS, "text in quotes"),
+        (LINE.replace("-1", "__import__('os').system('true')"), AXIS, "must be a number"),
+        (LINE.replace("-1", "1, axis=2"), AXIS + 3, "given twice"),
+        (LINE.replace("[2, 3]", "[-1]"), 36, "at least 0"),
+        (LINE.replace(',"float32"', ""), 36, "expected Tensor"),
+        ("f(" + "list[" * 50 + "1" + "]" * 50 + ")", 158, "nested more than 32"),
+        ("f(" + "list[" * 5000, 1002, "too many nested"),
+        ("f(" + "1," * 10**6, 1, "longer than"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: str(value)[-20:],
 )
 def test_errors_give_their_column(text, column, problem):
-    with pytest.raises(ParseError, match=f"column {column}: .*{problem}"):
-        parse(text)
+    with pytest.raises(ReadError, match=f"column {column}: .*{problem}"):
+        read_config(text)
 
 
 @pytest.mark.parametrize(
@@ -74,17 +82,17 @@ def test_files_as_people_save_them(encoding, newline):
     lines = list(config_lines("file", text.encode(encoding)))
     assert [line.number for line in lines] == [2, 5]
     if encoding != "cp1252":  # its no-break space is not UTF-8, and spoils that line alone
-        assert parse(lines[1].text) == parse(LINE)
-    assert parse(lines[0].text) == parse(LINE)
+        assert read_config(lines[1].text) == read_config(LINE)
+    assert read_config(lines[0].text) == read_config(LINE)
 
 
 def test_arguments_bind_by_position_name_or_alias():
     other = "paddle.nn.functional.cross_entropy("
     other += 'target=Tensor([2],"int64"), input=Tensor([2,3],"float32"), axis=-1)'
-    assert bind(parse(other)) == bind(parse(LINE))
+    assert read_config(other) == read_config(LINE)
     for extra in ("shape=1", "emulate='cpu'", "weight=3"):
         with pytest.raises(ValueError, match=extra.partition("=")[0]):
-            bind(parse(LINE.replace("axis=-1", extra)))
+            read_config(LINE.replace("axis=-1", extra))
 
 
 def test_skips_are_never_passes(capsys, monkeypatch):
@@ -108,7 +116,7 @@ def test_convert_command(capsys):
     assert main(["convert", LINE]) == 0
     assert "def cross_entropy(input, label, weight=None):" in capsys.readouterr().out
     for bad, message in [
-        ("paddle.abs(1)", "not supported"),
+        ("paddle.abs(1)", "no call that is supported"),
         (LINE[:-1], "column"),
         (LINE.replace("-1", "'x'"), "axis"),
     ]:

@@ -1,24 +1,94 @@
 """Writes a Paddle call as plain PyTorch source, with only the lines that its options need."""
 
+import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+from .layer import CrossEntropyLoss
 from .options import CPU_FLOOR, LOG_OF_ZERO, Options
 
 Lines = list[str]
-LAYER = """
-
-class CrossEntropyLoss(torch.nn.Module):
-    def __init__(self, weight=None):
-        super().__init__()
-        self.register_buffer("weight", weight, persistent=False)
-
-    def forward(self, input, label):
-        return cross_entropy(input, label, self.weight)
-"""
+Condition = bool | str  # known now, or the source that decides it at each call
 
 
-def _refuse(condition: str, message: str) -> Lines:
-    return [f"if {condition}:", f'    raise ValueError("{message}")']
+@dataclass(repr=False)
+class Variable:
+    """In place of an option's value: the converted function takes it as an argument."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _is_true(flag: Any) -> Condition:
+    return flag.name if isinstance(flag, Variable) else bool(flag)
+
+
+def _holds(value: Any, symbol: str, other: Any) -> Condition:
+    if isinstance(value, Variable):
+        return f"{value} {symbol} {other!r}"
+    return bool({"==": operator.eq, ">": operator.gt, ">=": operator.ge}[symbol](value, other))
+
+
+def _either(a: Condition, b: Condition) -> Condition:
+    return True if True in (a, b) else f"{a} or {b}" if a and b else a or b
+
+
+def _both(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, str) and isinstance(b, str):
+        return " and ".join(f"({side})" if " or " in side else side for side in (a, b))
+    return a and b and (b if a is True else a)
+
+
+def _if(condition: Condition, lines: Lines, otherwise: Lines | None = None) -> Lines:
+    """The lines that apply; or, if that is not known yet, the statement that chooses."""
+    if isinstance(condition, bool):
+        return lines if condition else otherwise or []
+    chosen = [f"if {condition}:", *_indented(lines)]
+    return [*chosen, "else:", *_indented(otherwise)] if otherwise else chosen
+
+
+def _indented(lines: Lines) -> Lines:
+    return [f"    {line}" for line in lines]
+
+
+def _refuse(condition: Condition, message: str) -> Lines:
+    return _if(condition, [f'raise ValueError("{message}")'])
+
+
+def _smooths(options: Options) -> Condition:
+    return _holds(options.label_smoothing, ">", 0)
+
+
+def _is_soft(options: Options) -> Condition:
+    return _either(_is_true(options.soft_label), _smooths(options))
+
+
+def _variables(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if isinstance(value, Variable)}
+
+
+def _checked(options: Options) -> Options:
+    variables = _variables(options._asdict())
+    stand_ins = {name: Options._field_defaults[name] for name in variables}
+    return options._replace(**stand_ins).checked()._replace(**variables)
+
+
+def _checks_of_variables(options: Options) -> Lines:
+    """Those that `Options.checked` has made of the other options."""
+    checks = {
+        "reduction": ('reduction not in ("mean", "sum", "none")', "mean, sum or none"),
+        "ignore_index": ("not -(2**31) <= ignore_index < 2**31", "a 32-bit integer"),
+        "label_smoothing": ("not label_smoothing <= 1", "1 at most"),
+    }
+    lines = []
+    for name, (is_wrong, expected) in checks.items():
+        if isinstance(getattr(options, name), Variable):
+            lines += _refuse(is_wrong, f"{name} must be {expected}")
+    clash = _both(_is_true(options.soft_label), _holds(options.ignore_index, ">", 0))
+    return [*lines, *_refuse(clash, "with soft_label, ignore_index must be 0 at most")]
 
 
 def _hard_label(options: Options, short_allowed: bool) -> Lines:
@@ -42,8 +112,6 @@ def _soft_label(options: Options) -> Lines:
         "label.shape != input.shape or label.dtype != input.dtype",
         "label must have the input's shape and dtype",
     )
-    if not options.smooths:
-        return mismatch
     epsilon = f"torch.tensor({options.label_smoothing!r}, dtype=torch.float32)"
     constants = {
         "cpu": [f"epsilon = {epsilon}"],
@@ -54,15 +122,15 @@ def _soft_label(options: Options) -> Lines:
             "    epsilon = epsilon.to(label.dtype)",
         ],
     }
-    return [
+    smoothing = [
         "# Unlike torch: smoothing ignores no label, uses the last axis, and is float32.",
         "if label.dim() == input.dim() - 1 and not label.is_floating_point():",
         "    label = torch.nn.functional.one_hot(label.long(), input.shape[-1]).float()",
         *_refuse("not label.is_floating_point()", "a label of the input's rank must be floating"),
         *constants[options.emulate],
         "label = (label * (1 - epsilon) + epsilon / input.shape[-1]).to(input.dtype)",
-        *mismatch,
     ]
+    return [*_if(_smooths(options), smoothing), *mismatch]
 
 
 def _logits(options: Options) -> Lines:
@@ -70,7 +138,7 @@ def _logits(options: Options) -> Lines:
         return ["logits = input"]
     clamp = ["with torch.no_grad():", f"    logits.clamp_(min={CPU_FLOOR:g})"]
     if options.emulate is None:
-        clamp = ["if input.is_cpu:", *(f"    {line}" for line in clamp)]
+        clamp = _if("input.is_cpu", clamp)
     return [
         f"# Unlike torch: on a CPU, logits are floored at {-CPU_FLOOR:g} below the row's largest.",
         f"logits = input - input.detach().amax({options.axis}, keepdim=True)",
@@ -90,94 +158,119 @@ def _log_of(probability: str) -> Lines:
 
 def _hard_loss(options: Options) -> Lines:
     axis = options.axis
-    lines = [
+    from_logits = [
+        *_logits(options),
+        f"log_prob = logits.log_softmax({axis}).gather({axis}, index)",
+    ]
+    from_probabilities = [
+        f"picked = input.gather({axis}, index).masked_fill(ignored, 1)",
+        *_log_of("picked"),
+    ]
+    return [
         f"ignored = index == {options.ignore_index}",
         "index = index.long().masked_fill(ignored, 0)",
+        *_if(_is_true(options.use_softmax), from_logits, from_probabilities),
+        "loss = (-log_prob).masked_fill(ignored, 0)",
     ]
-    if options.use_softmax:
-        lines += [*_logits(options), f"log_prob = logits.log_softmax({axis}).gather({axis}, index)"]
-    else:
-        lines += [
-            f"picked = input.gather({axis}, index).masked_fill(ignored, 1)",
-            *_log_of("picked"),
-        ]
-    return [*lines, "loss = (-log_prob).masked_fill(ignored, 0)"]
 
 
 def _soft_loss(options: Options) -> Lines:
     over_classes = f"({options.axis}, keepdim=True)"
-    if not options.use_softmax:
-        return [*_log_of("input"), f"loss = -(label.detach() * log_prob).sum{over_classes}"]
-    return [
+    from_logits = [
         *_logits(options),
         f"loss = -(label.detach() * logits.log_softmax({options.axis})).sum{over_classes}",
         "# Unlike torch: the gradient is softmax - label, whatever label sums to. This term is 0.",
         f"total = logits.logsumexp{over_classes}",
         f"loss = loss + (1 - label.detach().sum{over_classes}) * (total - total.detach())",
     ]
+    from_probabilities = [
+        *_log_of("input"),
+        f"loss = -(label.detach() * log_prob).sum{over_classes}",
+    ]
+    return _if(_is_true(options.use_softmax), from_logits, from_probabilities)
 
 
-def _weigh(options: Options) -> Lines:
-    if options.soft:
-        lines = [
-            "# Unlike torch: a row has one weight, the sum of label * weight over the last axis.",
-            "row_weight = (label.to(weight.dtype) @ weight).reshape(loss.shape)",
-            "loss = loss.to(weight.dtype) * row_weight",
-        ]
-    else:
-        lines = [
-            "weight = weight if input.dim() > 1 else weight.to(input.dtype)",
-            "row_weight = weight[index].masked_fill(ignored, 0)",
-            "loss = loss * row_weight",
-        ]
-    if options.reduction == "mean":
-        counts = options.soft and options.ignore_index >= 0
-        lines.append(f"divisor = {'(row_weight * counted)' if counts else 'row_weight'}.sum()")
-    return ["if weight is not None:", *(f"    {line}" for line in lines)]
-
-
-def _unweighted_divisor(options: Options) -> Lines:
-    k = options.ignore_index
-    if options.soft and k >= 0:
-        return [
-            f"# Unlike torch: the mean counts each element of label that is not {k}, not each row.",
-            f"counted = (label != {k}).sum({options.axis}, keepdim=True)",
-            "divisor = counted.sum()",
-        ]
-    if k >= 0:
-        return ["divisor = (~ignored).sum()"]
-    note = (
-        [] if options.soft else ["# Unlike torch: with no weight, ignored rows count in the mean."]
+def _hard_weights(options: Options) -> Lines:
+    """The mean's divisor too."""
+    is_mean = _holds(options.reduction, "==", "mean")
+    divisor = _if(
+        _holds(options.ignore_index, ">=", 0),
+        ["divisor = (~ignored).sum()"],
+        [
+            "# Unlike torch: with no weight, ignored rows count in the mean.",
+            "divisor = loss.numel()",
+        ],
     )
-    return [*note, "divisor = loss.numel()"]
+    weighted = [
+        "weight = weight if input.dim() > 1 else weight.to(input.dtype)",
+        "row_weight = weight[index].masked_fill(ignored, 0)",
+        "loss = loss * row_weight",
+        *_if(is_mean, ["divisor = row_weight.sum()"]),
+    ]
+    return [*_if(is_mean, divisor), *_if("weight is not None", weighted)]
 
 
-def _empty_result(options: Options) -> str:
-    if options.reduction != "none":
-        return f"input.{options.reduction}()"
-    zeros = f"input.sum({options.axis}, keepdim=True)"
-    return zeros if options.soft else f"{zeros}.reshape(label.shape)"
-
-
-def _result(options: Options) -> str:
-    if options.reduction == "mean":
-        return "loss.sum() / (divisor + (divisor == 0))  # unlike torch, 0 / 0 is 0"
-    if options.reduction == "sum":
-        return "loss.sum()"
-    if options.soft:
-        return "loss  # unlike torch, with size 1 on the class axis"
-    return "loss.reshape(label.shape)"
-
-
-def _function(header: str, called_with: dict[str, object], body: Lines) -> str:
-    arguments = ", ".join(f"{name}={value!r}" for name, value in called_with.items())
-    summary = f'"""Paddle\'s {header.partition("(")[0]}({arguments})."""'
-    return "\n".join(
-        ["import torch", "", "", f"def {header}:", *(f"    {x}" for x in [summary, *body]), ""]
+def _soft_weights(options: Options) -> Lines:
+    """The mean's divisor too."""
+    k, is_mean = options.ignore_index, _holds(options.reduction, "==", "mean")
+    counts = _holds(k, ">=", 0)
+    counting = [
+        f"# Unlike torch: the mean counts each element of label that is not {k}, not each row.",
+        f"counted = (label != {k}).sum({options.axis}, keepdim=True)",
+        "divisor = counted.sum()",
+    ]
+    weighted_divisor = _if(
+        counts, ["divisor = (row_weight * counted).sum()"], ["divisor = row_weight.sum()"]
     )
+    weighted = [
+        "# Unlike torch: a row has one weight, the sum of label * weight over the last axis.",
+        "row_weight = (label.to(weight.dtype) @ weight).reshape(loss.shape)",
+        "loss = loss.to(weight.dtype) * row_weight",
+        *_if(is_mean, weighted_divisor),
+    ]
+    divisor = _if(counts, counting, ["divisor = loss.numel()"])
+    return [*_if(is_mean, divisor), *_if("weight is not None", weighted)]
 
 
-def _changed(options: Options, default: Options) -> dict[str, object]:
+def _by_reduction(options: Options, mean: str, total: str, unreduced: Lines) -> Lines:
+    otherwise = _if(_holds(options.reduction, "==", "sum"), [total], unreduced)
+    return _if(_holds(options.reduction, "==", "mean"), [mean], otherwise)
+
+
+def _empty_result(options: Options) -> Lines:
+    is_soft, zeros = _is_soft(options), f"loss = input.sum({options.axis}, keepdim=True)"
+    unreduced = _if(is_soft, [zeros], [f"{zeros}.reshape(label.shape)"])
+    returned = "return loss if weight is None else loss.to({})".format
+    return [
+        *_by_reduction(options, "loss = input.mean()", "loss = input.sum()", unreduced),
+        *_if(is_soft, [returned("weight.dtype")], [returned("torch.result_type(input, weight)")]),
+    ]
+
+
+def _result(options: Options) -> Lines:
+    unreduced = _if(
+        _is_soft(options),
+        ["return loss  # unlike torch, with size 1 on the class axis"],
+        ["return loss.reshape(label.shape)"],
+    )
+    mean = "return loss.sum() / (divisor + (divisor == 0))  # unlike torch, 0 / 0 is 0"
+    return _by_reduction(options, mean, "return loss.sum()", unreduced)
+
+
+def _parameters(first: str, options: dict[str, Any]) -> str:
+    """A variable has no default, since leaving it out would change the loss without a word."""
+    variables = _variables(options)
+    return ", ".join([first, "*", *variables]) if variables else first
+
+
+def _function(name: str, tensors: str, called_with: dict[str, Any], body: Lines) -> str:
+    arguments = ", ".join(f"{option}={value!r}" for option, value in called_with.items())
+    summary = f'"""Paddle\'s {name}({arguments})."""'
+    header = f"def {name}({_parameters(tensors, called_with)}):"
+    return "\n".join(["import torch", "", "", header, *_indented([summary, *body]), ""])
+
+
+def _changed(options: Options, default: Options) -> dict[str, Any]:
     return {name: v for name, v in options._asdict().items() if v != getattr(default, name)}
 
 
@@ -202,25 +295,45 @@ def to_torch(
         >>> converted["cross_entropy"](torch.tensor([[0.0, -100.0]]), torch.tensor([1]))  # not 100
         tensor(64.)
     """
-    options = Options(
-        ignore_index, reduction, soft_label, axis, use_softmax, label_smoothing, emulate
-    ).checked()
-    weighted_dtype = "weight.dtype" if options.soft else "torch.result_type(input, weight)"
+    options = _checked(
+        Options(ignore_index, reduction, soft_label, axis, use_softmax, label_smoothing, emulate)
+    )
+    is_soft = _is_soft(options)
     body = [
-        *(_soft_label(options) if options.soft else _hard_label(options, short_allowed=True)),
+        *_checks_of_variables(options),
+        *_if(is_soft, _soft_label(options), _hard_label(options, short_allowed=True)),
         *_refuse(
             f"weight is not None and weight.shape != (input.shape[{options.axis}],)",
             "weight must have one element for each class",
         ),
-        "if input.numel() == 0:",
-        f"    loss = {_empty_result(options)}",
-        f"    return loss if weight is None else loss.to({weighted_dtype})",
-        *(_soft_loss(options) if options.soft else _hard_loss(options)),
-        *(_unweighted_divisor(options) if reduction == "mean" else []),
-        *_weigh(options),
-        f"return {_result(options)}",
+        *_if("input.numel() == 0", _empty_result(options)),
+        *_if(
+            is_soft,
+            [*_soft_loss(options), *_soft_weights(options)],
+            [*_hard_loss(options), *_hard_weights(options)],
+        ),
+        *_result(options),
     ]
-    return _function("cross_entropy(input, label, weight=None)", _changed(options, Options()), body)
+    called_with = _changed(options, Options())
+    return _function("cross_entropy", "input, label, weight=None", called_with, body)
+
+
+def layer_to_torch(**options: Any) -> str:
+    """The source of `to_torch`'s function, and of a module that calls it."""
+    names = _variables(options)
+    CrossEntropyLoss(**{name: options[name] for name in options.keys() - names})  # for its checks
+    passed = "".join(f", {name}=self.{name}" for name in names)
+    methods = [
+        f"def __init__({_parameters('self, weight=None', options)}):",
+        "    super().__init__()",
+        '    self.register_buffer("weight", weight, persistent=False)',
+        *(f"    self.{name} = {name}" for name in names),
+        "",
+        "def forward(self, input, label):",
+        f"    return cross_entropy(input, label, self.weight{passed})",
+    ]
+    layer = ["class CrossEntropyLoss(torch.nn.Module):", *map(str.rstrip, _indented(methods))]
+    return "\n".join([to_torch(**options), "", *layer, ""])
 
 
 def softmax_with_cross_entropy_to_torch(
@@ -233,21 +346,28 @@ def softmax_with_cross_entropy_to_torch(
     emulate: str | None = None,
 ) -> str:
     """The source of `softmax_with_cross_entropy(input, label)`."""
-    ignore_index = -100 if soft_label else ignore_index
-    options = Options(ignore_index, "none", soft_label, axis, emulate=emulate).checked()
-    body = _soft_label(options) if options.soft else _hard_label(options, short_allowed=False)
-    if not numeric_stable_mode and options.axis != -1:
-        body += _refuse(f"{options.axis} != input.dim() - 1", "axis must be the last")
-    empty = f"input.sum({options.axis}, keepdim=True)"
+    is_soft, with_softmax = _is_true(soft_label), _is_true(return_softmax)
+    if is_soft is True and not isinstance(ignore_index, Variable):
+        ignore_index = -100  # soft labels have no use for it, so any value will do
+    options = _checked(Options(ignore_index, "none", soft_label, axis, emulate=emulate))
+    body = _if(is_soft, _soft_label(options), _hard_label(options, short_allowed=False))
+    is_stable = _is_true(numeric_stable_mode)
+    if is_stable is not True and options.axis != -1:
+        is_inner = f"{options.axis} not in (-1, input.dim() - 1)"
+        body += _refuse(
+            _both(not is_stable or f"not {is_stable}", is_inner), "axis must be the last"
+        )
+    empty = f"return input.sum({options.axis}, keepdim=True)"
     body += [
-        "if input.numel() == 0:",
-        f"    return {empty}, input" if return_softmax else f"    return {empty}",
-        *(_soft_loss(options) if options.soft else _hard_loss(options)),
-        f"return loss, logits.softmax({options.axis})" if return_softmax else "return loss",
+        *_if("input.numel() == 0", _if(with_softmax, [f"{empty}, input"], [empty])),
+        *_if(is_soft, _soft_loss(options), _hard_loss(options)),
+        *_if(with_softmax, [f"return loss, logits.softmax({options.axis})"], ["return loss"]),
     ]
     called_with = _changed(options, Options(reduction="none"))
-    called_with |= {"return_softmax": True} if return_softmax else {}
-    return _function("softmax_with_cross_entropy(input, label)", called_with, body)
+    called_with |= _variables({"numeric_stable_mode": numeric_stable_mode})
+    if with_softmax:
+        called_with["return_softmax"] = with_softmax is True or return_softmax
+    return _function("softmax_with_cross_entropy", "input, label", called_with, body)
 
 
 CONVERTERS: dict[str, Callable[..., str]] = {

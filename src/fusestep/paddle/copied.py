@@ -1,73 +1,84 @@
-"""Converts a call copied from a Paddle program. The text is parsed, and never run."""
+"""Finds the call in text that was copied from a Paddle program, and converts it."""
 
 import ast
-import inspect
+import io
 import re
+import tokenize
+from collections.abc import Iterator
 from typing import Any
 
-from .convert import CONVERTERS, LAYER, to_torch
+from .convert import CONVERTERS, Variable, layer_to_torch
 from .functional import cross_entropy, softmax_with_cross_entropy
 from .layer import CrossEntropyLoss
+from .reading import ReadError, WrittenCall, as_python
 
-LONGEST_CALL = 100_000
 _APIS: dict[str, Any] = {
     api.__name__: api for api in (cross_entropy, softmax_with_cross_entropy, CrossEntropyLoss)
 }
 # Others, such as torch's and `fluid.layers`, have functions of these names that mean other things.
 _OWNERS = {"F", "paddle", "nn", "functional", "layer", "loss"}
-_MARGIN = re.compile(r"^[ \t\ufeff\xa0]*(?:(?:>>>|\.\.\.) +)?", re.MULTILINE)
+_MARGIN = re.compile(r"[ \t]*(?:(?:>>>|\.\.\.) +)?")
 _NOT_OPTIONS = {"input", "logits", "label", "target", "weight", "name"}
+_OPENING, _CLOSING = set("([{"), set(")]}")
 
 
-def _parsed(text: str) -> ast.Module:
-    if len(text) > LONGEST_CALL:
-        raise ValueError(f"the call is longer than {LONGEST_CALL} characters")
+def _tokens(lines: list[str]) -> list[tokenize.TokenInfo]:
+    """With the positions of `lines`. What people copy is seldom a whole, well indented block."""
+    margins = [len(_MARGIN.findall(line)[0]) for line in lines]
+    flush_left = "".join(f"{line[margin:]}\n" for line, margin in zip(lines, margins, strict=True))
+
+    def in_lines(row: int, column: int) -> tuple[int, int]:
+        return row, column + margins[min(row, len(lines)) - 1]
+
+    found = []
     try:
-        return ast.parse(_MARGIN.sub("", text))
-    except SyntaxError as error:
-        raise ValueError(f"line {error.lineno} is not Python: {error.msg}") from None
+        for token in tokenize.generate_tokens(io.StringIO(flush_left).readline):
+            if token.string.strip() and token.type != tokenize.COMMENT:
+                found.append(token._replace(start=in_lines(*token.start), end=in_lines(*token.end)))
+    except tokenize.TokenError as error:
+        problem, place = error.args
+        # The text may well stop inside some other call. If it is ours, reading that will say so.
+        if "multi-line statement" not in problem:
+            raise ReadError(*in_lines(*place), problem) from None
+    return found
 
 
-def _only_call(tree: ast.Module) -> tuple[str, ast.Call]:
-    calls = [(ast.unparse(n.func), n) for n in ast.walk(tree) if isinstance(n, ast.Call)]
-    known = [(path.split("."), call) for path, call in calls if path.split(".")[-1] in _APIS]
-    if len(known) > 1:
-        raise ValueError(f"found {len(known)} calls: convert them one at a time")
-    if not known or not _OWNERS.issuperset(known[0][0][:-1]):
-        found = ".".join(known[0][0]) if known else calls[0][0] if calls else "text without a call"
-        raise ValueError(f"{found} is not supported: expected Paddle's {' or '.join(_APIS)}")
-    return known[0][0][-1], known[0][1]
+def _calls(lines: list[str]) -> Iterator[WrittenCall]:
+    """Those of any function that has one of the names."""
+    tokens = _tokens(lines)
+    words = ["", *(token.string for token in tokens), ""]
+    for at, word in enumerate(words):
+        if word not in _APIS or words[at + 1] != "(" or words[at - 1] in ("def", "class"):
+            continue
+        first, last, depth = at, at + 1, 1
+        while words[first - 1] == "." and first > 2:
+            first -= 2
+        while depth and last < len(tokens):
+            last += 1
+            depth += (words[last] in _OPENING) - (words[last] in _CLOSING)
+        (top, left), (bottom, right) = tokens[first - 1].start, tokens[last - 1].end
+        own = [*lines[top - 1 : bottom - 1], lines[bottom - 1][:right]]
+        own[1:] = [_MARGIN.sub(lambda margin: " " * len(margin[0]), line, 1) for line in own[1:]]
+        yield WrittenCall("\n".join(own)[left:], top, left)
 
 
-def _literal(option: str, value: ast.expr) -> Any:
+def _value(option: str, node: ast.expr) -> Any:
     try:
-        return ast.literal_eval(value)
-    except ValueError:
-        kind = "variable" if isinstance(value, ast.Name | ast.Attribute) else "expression"
-        raise ValueError(
-            f"{option} is the {kind} `{ast.unparse(value)}`: write its value in its place, because "
-            "the converted source depends on it"
-        ) from None
+        return ast.literal_eval(node)
+    except (ValueError, RecursionError):
+        return Variable(option)
 
 
-def _options(name: str, call: ast.Call) -> dict[str, Any]:
-    unpacked: list[ast.AST] = [arg for arg in call.args if isinstance(arg, ast.Starred)]
-    if unpacked := unpacked + [keyword for keyword in call.keywords if not keyword.arg]:
-        raise ValueError(f"`{ast.unparse(unpacked[0])}` may hold options: write them out")
-    keywords = {str(keyword.arg): keyword.value for keyword in call.keywords}
-    if len(keywords) < len(call.keywords) or "emulate" in keywords:
-        raise ValueError(f"{name}: an argument is repeated, or is `emulate`, which Paddle lacks")
-    given = inspect.signature(_APIS[name]).bind(*call.args, **keywords).arguments
-    return {key: _literal(key, value) for key, value in given.items() if key not in _NOT_OPTIONS}
-
-
-def convert_call(text: str, emulate: str | None = None) -> str:
-    try:
-        name, call = _only_call(_parsed(text))
-        options = _options(name, call)
-    except (RecursionError, MemoryError):  # Python's parser raises either
-        raise ValueError("the call is nested too deeply") from None
-    if name in CONVERTERS:
-        return CONVERTERS[name](**options, emulate=emulate)
-    CrossEntropyLoss(**options)  # for its checks
-    return to_torch(**options, emulate=emulate) + LAYER
+def convert_call(lines: list[str], emulate: str | None = None) -> str:
+    calls = _calls(as_python("\n".join(lines)).split("\n"))
+    expected = f"expected Paddle's {' or '.join(_APIS)}"
+    if (call := next(calls, None)) is None:
+        raise ValueError(f"the text has no call that is supported: {expected}")
+    if next(calls, None):
+        raise ValueError("found more than one call: convert them one at a time")
+    *owners, name = call.path.split(".")
+    if not _OWNERS.issuperset(owners):
+        raise ValueError(f"{call.path} is not supported: {expected}")
+    given = call.arguments(_APIS[name])
+    options = {key: _value(key, node) for key, node in given.items() if key not in _NOT_OPTIONS}
+    return CONVERTERS.get(name, layer_to_torch)(**options, emulate=emulate)

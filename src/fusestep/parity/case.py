@@ -8,11 +8,10 @@ import paddle
 import torch
 
 from .. import paddle as dialect
-from .calls import Call
+from .configs import Call
 from .inputs import draw, generator_for
 from .judge import Arrays, judge_results
-from .settings import Settings
-from .verdicts import Outcome, Verdict
+from .verdicts import Outcome, Settings, Verdict
 
 Upstream = Callable[[tuple[int, ...], str], np.ndarray]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .calls import Call
+from .configs import Call
 
 
 def generator_for(call: Call, seed: int) -> np.random.Generator:

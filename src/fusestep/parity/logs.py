@@ -4,8 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from .settings import Settings
-from .verdicts import Outcome, Verdict
+from .verdicts import Outcome, Settings, Verdict
 
 
 class Log:

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .._extras import require_extra
-from .calls import Call
-from .settings import Settings
-from .verdicts import Outcome, Verdict
+from .configs import Call
+from .verdicts import Outcome, Settings, Verdict
 
 START_SECONDS = 300
 

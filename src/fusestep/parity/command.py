@@ -1,22 +1,70 @@
-"""A parity run's progress, summary and exit status."""
+"""`fusestep parity`: takes each line to a verdict, and reports them."""
 
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
+from ..paddle.reading import ReadError
+from .configs import Call, Line, read_config
 from .logs import Log
-from .runner import Result, distinct, run_lines
-from .settings import Settings
-from .sources import Line
-from .verdicts import Verdict
+from .verdicts import Outcome, Settings, Verdict
+from .worker import Worker
 
+_NOT_ON_CPU = ("float16", "bfloat16")
 _LONGEST_ECHO = 400
+
+
+class Result(NamedTuple):
+    line: Line
+    outcome: Outcome
+    resumed: bool = False
+
+
+def distinct(lines: Iterable[Line]) -> list[Line]:
+    first_seen: dict[str, Line] = {}
+    for line in lines:
+        first_seen.setdefault(line.text.strip(), line)
+    return list(first_seen.values())
+
+
+def _skip_reason(call: Call, settings: Settings) -> str | None:
+    for tensor in call.tensors.values():
+        if tensor.dtype in _NOT_ON_CPU:
+            return f"Paddle cannot run {tensor.dtype} on a CPU"
+    return "over --max-elements" if call.elements > settings.max_elements else None
+
+
+def judge_line(text: str, settings: Settings, worker: Worker) -> Outcome:
+    try:
+        call = read_config(text)
+    except ReadError as error:
+        return Outcome(Verdict.UNREADABLE, f"column {error.column}: {error.problem}")
+    if call is None:
+        return Outcome(Verdict.SKIP, "another API")
+    reason = _skip_reason(call, settings)
+    return Outcome(Verdict.SKIP, reason) if reason else worker.run(call, settings)
+
+
+def run_lines(
+    lines: Iterable[Line], settings: Settings, log: Log | None = None
+) -> Iterator[Result]:
+    with Worker() as worker:
+        for line in lines:
+            key = line.text.strip()
+            if log is not None and key in log.done:
+                yield Result(line, log.done[key], resumed=True)
+                continue
+            outcome = judge_line(line.text, settings, worker)
+            if log is not None:
+                log.record(key, outcome)
+            yield Result(line, outcome)
 
 
 def _describe(result: Result, settings: Settings) -> dict[str, Any]:
