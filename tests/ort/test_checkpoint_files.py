@@ -1,4 +1,5 @@
 import pathlib
+import shutil
 import struct
 
 import numpy as np
@@ -110,3 +111,53 @@ def test_a_save_that_fails_keeps_the_old_file(artifacts, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write(read(artifacts / "mlp" / "midway"), tmp_path / "saved")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("saved", "old")]
+
+
+@pytest.mark.parametrize("most_inline", [2**30, 100])
+def test_a_save_goes_through_a_link_and_keeps_the_mode(
+    artifacts, tmp_path, monkeypatch, most_inline
+):
+    monkeypatch.setattr(checkpoint_file, "MOST_INLINE_BYTES", most_inline)
+    (tmp_path / "runs").mkdir()
+    target, link = tmp_path / "runs" / "7", tmp_path / "latest"
+    write(read(artifacts / "mlp" / "checkpoint"), target)
+    target.chmod(0o600)
+    link.symlink_to("runs/7")
+    if most_inline == 100:  # where 1.19.2 would have put it
+        shutil.copy(tmp_path / "runs" / "7.data", tmp_path / "latest.data")
+    write(state := read(artifacts / "mlp" / "midway"), link)
+    assert link.is_symlink()
+    assert {file.stat().st_mode & 0o777 for file in target.parent.iterdir()} == {0o600}
+    for path in (link, target):
+        assert (read(path).parameters["0.bias"].data == state.parameters["0.bias"].data).all()
+
+
+@pytest.mark.parametrize("most_inline", [2**30, 0])
+def test_tables_that_are_shared_many_times_are_refused(
+    artifacts, tmp_path, monkeypatch, most_inline
+):
+    """Every list repeats one table 300 times, so the few kilobytes describe 27 million."""
+    write_child = flat_tables._write_child
+
+    def repeating(builder, value, kind):
+        if not (isinstance(kind, list) and value):
+            return write_child(builder, value, kind)
+        member = flat_tables._write(builder, value[0], kind[0])
+        builder.StartVector(4, 300, 4)
+        for _ in range(300):
+            builder.PrependUOffsetTRelative(member)
+        return builder.EndVector()
+
+    monkeypatch.setattr(flat_tables, "_write_child", repeating)
+    monkeypatch.setattr(checkpoint_file, "MOST_INLINE_BYTES", most_inline)
+    write(read(artifacts / "mlp" / "midway"), tmp_path / "shared", include_optimizer_state=True)
+    with pytest.raises(RuntimeError, match="more data than the file holds"):
+        read(tmp_path / "shared")
+
+
+def test_older_and_other_formats_say_what_to_do(artifacts, tmp_path):
+    with pytest.raises(RuntimeError, match=r"is a folder.*1\.15.*new artifacts"):
+        read(tmp_path)
+    (tmp_path / "model.ort").write_bytes(b"\x14\0\0\0ORTM" + bytes(40))
+    with pytest.raises(RuntimeError, match=r"\.ort format.*use the \.onnx file"):
+        training.Module(tmp_path / "model.ort", read(artifacts / "mlp" / "checkpoint"))

@@ -133,6 +133,34 @@ def test_dropout_draws_a_new_mask_for_each_run_and_its_gradient_uses_that():
 
 
 def test_every_missing_operator_is_named_at_once():
-    nodes = [node("LSTMGrad", "x", "a", MS), node("Relu", "a", "b"), node("Unheard", "b", "y")]
-    with pytest.raises(NotImplementedError, match=r"LSTMGrad \(com.microsoft\), Unheard$"):
+    nodes = [node("MoE", "x", "a", MS), node("Relu", "a", "b"), node("Unheard", "b", "y")]
+    with pytest.raises(NotImplementedError, match=r"MoE \(com.microsoft\), Unheard$"):
         ort.Session(model_of(nodes, ["x"], ["y"]))
+
+
+def test_a_transposed_convolution_gives_each_group_its_bias():
+    feeds = {"x": np.ones((1, 2, 1, 1)), "w": np.ones((2, 1, 1, 1)), "b": np.array([1.0, 2.0])}
+    built = model([node("ConvTranspose", "x w b", "y", group=2)], feeds, ["y"], 17)
+    assert ort.Session(built).run(None, feeds)[0].ravel().tolist() == [2, 3]
+
+
+def test_the_older_trainers_sgd_group_and_pass_through():
+    nodes = [
+        node("PassThrough", "eta g", "rate grad", MS),
+        node("SGDOptimizer", "rate w grad", "new change", MS),
+        node("Group", "new change", "done", MS),
+    ]
+    feeds = {"eta": np.array(0.5), "g": np.array([2.0, -4.0])}
+    session = ort.Session(model_of(nodes, feeds, ["change", "done"], {"w": np.ones(2)}))
+    for _ in range(2):
+        assert [x.tolist() for x in session.run(None, feeds)] == [[-1, 2], [True]]
+    assert (session.state["w"].tolist(), feeds["g"].tolist()) == ([-1, 5], [2, -4])
+
+
+def test_a_scatter_whose_gradient_onnx_runtime_gets_wrong_is_refused():
+    nodes = [
+        node("ScatterElements", "x at u", "y", reduction="mul"),
+        node("ScatterElements", "y_grad at zeros", "dx"),
+    ]
+    with pytest.raises(ValueError, match=r"'mul'.*wrong gradient"):
+        ort.Session(model_of(nodes, ["x", "at", "u", "y_grad", "zeros"], ["dx"]))

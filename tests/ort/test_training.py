@@ -151,3 +151,21 @@ def test_the_example_learns_and_exports(tmp_path):
 
     train(tmp_path, epochs=3)
     assert accuracy_of(tmp_path / "digits.onnx") > 0.9
+
+
+def test_a_second_module_leaves_the_gradients_for_the_step(artifacts):
+    folder, weights = artifacts / "mlp", []
+    for interrupted in (False, True):
+        state, module, optimizer = load(training, folder)
+        module(*batch(folder))
+        if interrupted:
+            training.Module(folder / "training_model.onnx", state)
+        optimizer.step()
+        weights.append(module.get_contiguous_parameters().numpy())
+    np.testing.assert_array_equal(*weights)
+
+
+def test_the_api_is_at_onnxruntimes_path():
+    from fusestep.ort.training.api import Module
+
+    assert Module is training.api.Module is training.Module

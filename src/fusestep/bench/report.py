@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..ort.files import replacing
 from .timing import OURS
 
 Record = dict[str, Any]
@@ -27,9 +28,8 @@ class Report:
 
 
 def save_json(report: Report, path: Path) -> None:
-    draft = path.with_name(f"{path.name}.part")  # so that a run that is killed leaves a whole file
-    draft.write_text(report.as_json())
-    draft.replace(path)
+    with replacing(path) as draft:  # so that a run that is killed leaves a whole file
+        draft.write_text(report.as_json())
 
 
 def _figure(value: float | None, unit: float = 1) -> str:

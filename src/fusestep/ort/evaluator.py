@@ -11,8 +11,8 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from .nodes import HOSTED, UNWANTED, HostedOperator, Replaced, all_or_nothing
-from .operators import OPERATORS, REPLACEMENTS, with_pooled_inputs
+from .nodes import UNWANTED, HostedNode, all_or_nothing
+from .operators import OPERATORS, link_gradients
 
 OLDEST_REPLACED_OPSET = 7  # before it, broadcasting was by attributes
 _missing: ContextVar[set[str]] = ContextVar("missing")  # over a model's subgraphs and functions
@@ -84,7 +84,7 @@ class Evaluator(ReferenceEvaluator):
         proto = copy.deepcopy(proto) if isinstance(proto, onnx.ModelProto) else proto
         graph = getattr(proto, "graph", proto)
         _require_real_bfloat16(graph)
-        with_pooled_inputs(graph.node)
+        link_gradients(graph.node)
         for node in graph.node:
             if (node.domain, node.op_type) in OPERATORS:
                 # The evaluator would store an output named "" as the value of every absent input.
@@ -92,31 +92,31 @@ class Evaluator(ReferenceEvaluator):
         is_outermost = _missing.get(None) is None
         token = _missing.set(missing := _missing.get(set()))
         try:
-            super().__init__(proto, *args, **{**options, "new_ops": HOSTED})
+            super().__init__(proto, *args, **options)
         finally:
             _missing.reset(token)
         if missing and is_outermost:
             raise NotImplementedError(
                 f"fusestep cannot run these operators: {', '.join(sorted(missing))}"
             )
-        for node in self.rt_nodes_:
-            if not isinstance(node, HostedOperator):
-                self._wrap_standard(node, views_stay_valid)
+        for node in () if views_stay_valid else self.rt_nodes_:
+            operator = OPERATORS.get((node.domain, node.op_type))
+            if not (operator and operator.on_numpy):  # those give their state back on purpose
+                node.run = functools.partial(_run_without_views, node.run)
 
     def _load_impl(self, node: onnx.NodeProto, *args: Any) -> Any:
+        operator = OPERATORS.get((node.domain, node.op_type))
+        is_standard = not node.domain and onnx.defs.has(node.op_type)
+        if operator and (operator.on_numpy or not is_standard):
+            return functools.partial(HostedNode, operator=operator, standard=None)
         try:
-            return super()._load_impl(node, *args)
+            standard = super()._load_impl(node, *args)
         except NotImplementedError:
             _missing.get().add(node.op_type + (node.domain and f" ({node.domain})"))
             return _Missing
-
-    def _wrap_standard(self, node: Any, views_stay_valid: bool) -> None:
-        opset = self.opsets.get("", 0)
-        is_plain = not (node.domain or node.has_linked_attribute) and opset >= OLDEST_REPLACED_OPSET
-        if is_plain and node.op_type in REPLACEMENTS:
-            node.run = Replaced(node, REPLACEMENTS[node.op_type], opset)
-        if not views_stay_valid:
-            node.run = functools.partial(_run_without_views, node.run)
+        if operator and self.opsets.get("", 0) >= OLDEST_REPLACED_OPSET:
+            return functools.partial(HostedNode, operator=operator, standard=standard)
+        return standard
 
     @functools.cached_property
     def _last_reads(self) -> dict[str, int]:

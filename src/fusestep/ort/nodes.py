@@ -1,21 +1,28 @@
 """Our operators as nodes of onnx's ReferenceEvaluator."""
 
+import functools
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.reference.op_run import OpRun
+from torch import Tensor
 
 from ..loss.arguments import check_reduction
-from .arrays import require_writable
-from .operators import OPERATORS, Operator, Replacement
+from .arrays import as_numpy, as_tensor, require_writable
+from .files import ArtifactError
+from .operators import Operator
 
 UNWANTED = "fusestep.unwanted"
-_ON_TORCH = {np.dtype(np.float32), np.dtype(np.float64)}
+_FLOATS = {"float16", "bfloat16", "float32", "float64"}
+
+
+class _LeftToOnnx(Exception):
+    pass
 
 
 class _Run:
@@ -44,27 +51,44 @@ def all_or_nothing(state: list[np.ndarray], undoes: bool) -> Iterator[None]:
         _current.reset(token)
 
 
-def _label(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} node {node.name or node.output[0]!r}"
-
-
 def _keyword(attribute: str) -> str:
     return "lambda_" if attribute == "lambda" else attribute
 
 
-class HostedOperator(OpRun):
-    operator: Operator
-    op_schema = None  # the defaults are the training build's, not the standard's
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in _FLOATS
 
-    def __init__(self, node: onnx.NodeProto, run_params: dict[str, Any]) -> None:
+
+class HostedNode(OpRun):
+    """Runs one of the table's operators. `standard` makes onnx's own node, if it has one."""
+
+    op_schema = None  # the defaults are those of the operator's signature
+
+    def __init__(
+        self,
+        node: onnx.NodeProto,
+        run_params: dict[str, Any],
+        operator: Operator,
+        standard: Callable[..., OpRun] | None,
+    ) -> None:
         super().__init__(node, run_params)
+        self._operator, self._standard = operator, standard
+        self._label = f"{node.op_type} node {node.name or node.output[0]!r}"
+        self.opset, self.generator = run_params["opsets"].get("", 0), None
         try:
             attributes = {_keyword(attribute.name): None for attribute in node.attribute}
-            inspect.signature(self.operator.run).bind(self, *node.input, **attributes)
-            if isinstance(reduction := getattr(self, "reduction", None), str):
-                check_reduction(reduction, self.operator.reductions)
+            inspect.signature(operator.run).bind(self, *node.input, **attributes)
+            reduction = getattr(self, "reduction", None)
+            if operator.reductions and isinstance(reduction, str):
+                check_reduction(reduction, operator.reductions)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{_label(node)}: {error}") from None
+            raise ValueError(f"{self._label}: {error}") from None
+
+    @functools.cached_property
+    def _onnxs_own(self) -> OpRun:
+        """Made late, since it refuses some attributes that ours takes."""
+        assert self._standard is not None
+        return self._standard(self.onnx_node, self.run_params)
 
     def wants(self, output: int) -> bool:
         return output < len(self.output) and self.output[output] != UNWANTED
@@ -80,56 +104,37 @@ class HostedOperator(OpRun):
             originals[id(array)] = (array, array.copy())
         return array
 
+    def run(self, *inputs: Any, **options: Any) -> Any:
+        try:
+            if self._standard is None or any(map(_is_floating, inputs)):
+                with suppress(_LeftToOnnx):
+                    return super().run(*inputs, **options)
+            return self._onnxs_own.run(*inputs, **options)
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            cause = error.__cause__ or error  # OpRun hides a TypeError behind a vaguer one
+            if type(cause) is RuntimeError:  # torch's, for shapes that do not fit
+                cause = ArtifactError(cause)
+            cause.add_note(f"in {self._label}")
+            raise cause from None
+
     def _run(self, *inputs: Any, **attributes: Any) -> tuple[Any, ...]:
         keywords = {
             _keyword(name): value.item() if isinstance(value, np.generic) else value
             for name, value in attributes.items()
         }
-        outputs = self.operator.run(self, *inputs, **keywords)
+        outputs = self._outputs(inputs, keywords)
         if len(outputs) < len(self.output):
             raise ValueError(
                 f"{len(self.output)} outputs are named: expected {len(outputs)} at most"
             )
         return tuple(outputs[i] if self.wants(i) else np.empty(0) for i in range(len(self.output)))
 
-    def run(self, *inputs: Any, **options: Any) -> Any:
-        try:
-            return super().run(*inputs, **options)
-        except (TypeError, ValueError, IndexError, RuntimeError) as error:
-            cause = error.__cause__ or error  # OpRun hides a TypeError behind a vaguer one
-            cause.add_note(f"in {_label(self.onnx_node)}")
-            raise cause from None
-
-
-HOSTED = [
-    type(name, (HostedOperator,), {"op_domain": domain, "operator": operator})
-    for (domain, name), operator in OPERATORS.items()
-]
-
-
-class Replaced:
-    """Runs a standard node on torch where it can, and as onnx would otherwise."""
-
-    def __init__(self, standard: OpRun, replacement: Replacement, opset: int) -> None:
-        self._node, self._otherwise, self._replacement = (
-            standard.onnx_node,
-            standard.run,
-            replacement,
-        )
-        self.opset, self.generator = opset, None
-        values = {a.name: onnx.helper.get_attribute_value(a) for a in self._node.attribute}
-        self._attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
-
-    def wants(self, output: int) -> bool:
-        return output < len(self._node.output) and self._node.output[output] != ""
-
-    def __call__(self, *inputs: Any) -> Any:
-        run, like, most_axes = self._replacement
-        if getattr(inputs[like], "dtype", None) in _ON_TORCH and inputs[like].ndim <= most_axes:
-            try:
-                outputs = run(self, *inputs, **self._attributes)
-            except RuntimeError as error:  # for shapes that do not fit
-                raise ValueError(f"{_label(self._node)}: {error}") from None
-            if outputs is not NotImplemented:
-                return outputs[: len(self._node.output)]
-        return self._otherwise(*inputs)
+    def _outputs(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Sequence[Any]:
+        if self._operator.on_numpy:
+            return self._operator.run(self, *inputs, **keywords)
+        tensors = (None if array is None else as_tensor("an input", array) for array in inputs)
+        found = self._operator.run(self, *tensors, **keywords)
+        if found is NotImplemented:
+            raise _LeftToOnnx
+        found = [found] if isinstance(found, Tensor) else found
+        return [None if tensor is None else as_numpy(tensor) for tensor in found]

@@ -45,9 +45,19 @@ def train(api, folder, save_midway=None, resume_from=None):
     }
 
 
+def one_step(api, folder):
+    """The loss in each mode, and the gradients."""
+    state, module, optimizer = load(api, folder)
+    inputs = list(np.load(folder / "inputs.npz").values())
+    found = {"evaluation loss": module.eval()(*inputs), "loss": module.train()(*inputs)}
+    found |= {f"grad {n}": p.grad.copy() for n, p in state.parameters if p.requires_grad}
+    optimizer.step()
+    return found
+
+
 def assert_same_run(found, recorded):
     """To 1e-4 of each array's largest element. A resumed run has only the later steps."""
-    is_resumed = len(found.get("rates", recorded["rates"])) < STEPS
+    is_resumed = "rates" in found and len(found["rates"]) < STEPS
     for key, array in found.items():
         if not (is_resumed and key.startswith("first")):
             expected = recorded[key][-len(array) :] if key in ("losses", "rates") else recorded[key]

@@ -1,8 +1,17 @@
-"""Operators as graph nodes: inputs by position, attributes by keyword."""
+"""Operators as graph nodes. Importing a module adds its own to the table."""
 
-# Each module registers its own.
-from . import arithmetic, gradients, indexing, layers, losses, optimizers, windows  # noqa: F401
-from .registry import OPERATORS, REPLACEMENTS, Operator, Replacement
-from .windows import with_pooled_inputs
+from . import (  # noqa: F401
+    arithmetic,
+    gradients,
+    indexing,
+    layers,
+    losses,
+    optimizers,
+    recurrent,
+    resizing,
+    windows,
+)
+from .links import link_gradients
+from .registry import OPERATORS, Operator
 
-__all__ = ["OPERATORS", "REPLACEMENTS", "Operator", "Replacement", "with_pooled_inputs"]
+__all__ = ["OPERATORS", "Operator", "link_gradients"]

@@ -21,7 +21,7 @@ def _accumulate(total: ndarray, value: ndarray, keep: bool = True) -> None:
         total[...] = value
 
 
-@operator("InPlaceAccumulator")
+@operator("InPlaceAccumulator", on_numpy=True)
 def _accumulator(
     node: Node, old_sum: ndarray, value: ndarray, update_signal: Any = None
 ) -> Outputs:
@@ -31,17 +31,28 @@ def _accumulator(
     return (total,)
 
 
-@operator("InPlaceAccumulatorV2")
+@operator("InPlaceAccumulatorV2", on_numpy=True)
 def _accumulator_v2(node: Node, buffer: ndarray, value: ndarray, overwrite: Any = None) -> Outputs:
     _accumulate(node.overwrite("buffer", buffer), value, not is_set("overwrite", overwrite, False))
     return np.array([True]), buffer
 
 
-@operator("ZeroGradient")
+@operator("ZeroGradient", on_numpy=True)
 def _zero_gradient(node: Node, old_gradient: ndarray, reset_signal: Any) -> Outputs:
     zeroed = node.reuse(old_gradient)
     zeroed[...] = 0
     return (zeroed,)
+
+
+@operator("Group", on_numpy=True)
+def _group(node: Node, *awaited: Any) -> Outputs:
+    """It only puts nodes in order."""
+    return (np.array([True]),)
+
+
+@operator("PassThrough", on_numpy=True)
+def _pass_through(node: Node, *arrays: ndarray) -> Outputs:
+    return arrays
 
 
 def _norm(arrays: list[ndarray]) -> torch.Tensor:
@@ -51,7 +62,7 @@ def _norm(arrays: list[ndarray]) -> torch.Tensor:
     return sum_of_squares(tensors).sqrt() if tensors else torch.zeros(())
 
 
-@operator("ReduceAllL2")
+@operator("ReduceAllL2", on_numpy=True)
 def _reduce_all_l2(node: Node, x0: ndarray, *others: ndarray) -> Outputs:
     # float16's range is too small for the norm of scaled gradients.
     return (
@@ -59,7 +70,7 @@ def _reduce_all_l2(node: Node, x0: ndarray, *others: ndarray) -> Outputs:
     )
 
 
-@operator("InplaceClipGradNorm")
+@operator("InplaceClipGradNorm", on_numpy=True)
 def _clip(
     node: Node, gradients: list[ndarray], *, max_norm: float = 1.0, norm_type: str = "fro"
 ) -> Outputs:
@@ -72,7 +83,7 @@ def _clip(
     return (clipped,)
 
 
-@operator("IsAllFinite")
+@operator("IsAllFinite", on_numpy=True)
 def _is_all_finite(
     node: Node, *arrays: ndarray, isinf_only: int = 0, isnan_only: int = 0
 ) -> Outputs:
@@ -82,7 +93,7 @@ def _is_all_finite(
     return (np.array(not any(is_bad(array).any() for array in arrays)),)
 
 
-@operator("MixedPrecisionScale")
+@operator("MixedPrecisionScale", on_numpy=True)
 def _mixed_precision_scale(
     node: Node, scale: ndarray, *arrays: ndarray, to: int, fuse_outputs: int = 0
 ) -> Outputs:

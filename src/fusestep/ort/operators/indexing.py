@@ -1,25 +1,28 @@
 """Operators that only move elements, and those that work out shapes."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .registry import Node, on_torch, replaces
+from ..arrays import as_numpy, as_tensor
+from .registry import ONNX, Node, Outputs, operator
 
 
-@replaces("Expand")
+@operator("Expand", ONNX)
 def _expand(node: Node, x: Tensor, shape: Tensor) -> Any:
     return x.expand(torch.broadcast_shapes(x.shape, shape.tolist())).contiguous()
 
 
-@replaces("Reshape")
+@operator("Reshape", ONNX)
 def _reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Any:
     sizes = enumerate(shape.tolist())
     return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in sizes])
 
 
-@replaces("Pad")
+@operator("Pad", ONNX)
 def _pad(
     node: Node, x: Tensor, amounts: Any = None, value: Any = None, axes: Any = None, **rest: Any
 ) -> Any:
@@ -34,7 +37,7 @@ def _from_the_start(indices: Tensor, size: int) -> Tensor:
     return torch.where(indices < 0, indices + size, indices).long()
 
 
-@on_torch("GatherGrad")
+@operator("GatherGrad")
 def _gather_grad(node: Node, shape: Tensor, indices: Tensor, dY: Tensor, *, axis: int = 0) -> Any:
     dX = dY.new_zeros(shape.tolist())
     axis %= dX.ndim
@@ -42,7 +45,7 @@ def _gather_grad(node: Node, shape: Tensor, indices: Tensor, dY: Tensor, *, axis
     return dX.index_add_(axis, _from_the_start(indices.flatten(), dX.shape[axis]), rows)
 
 
-@on_torch("GatherElementsGrad")
+@operator("GatherElementsGrad")
 def _gather_elements_grad(
     node: Node, dY: Tensor, shape: Tensor, indices: Tensor, *, axis: int = 0
 ) -> Any:
@@ -50,37 +53,79 @@ def _gather_elements_grad(
     return dX.scatter_add_(axis, _from_the_start(indices, dX.shape[axis]), dY)
 
 
-@on_torch("SliceGrad")
+@operator("GatherNDGrad")
+def _gather_nd_grad(
+    node: Node, shape: Tensor, indices: Tensor, dY: Tensor, *, batch_dims: int = 0
+) -> Any:
+    rows = indices.shape[:-1]
+    batches = [
+        torch.arange(size).view(-1, *[1] * (len(rows) - axis - 1))
+        for axis, size in enumerate(rows[:batch_dims])
+    ]
+    places = (*batches, *indices.long().unbind(-1))
+    return dY.new_zeros(shape.tolist()).index_put_(places, dY, accumulate=True)
+
+
+def _slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any) -> list[slice]:
+    """Going backwards from before the first element, ONNX starts at the first. Python would not."""
+    axes = range(len(starts)) if axes is None else axes
+    steps = [1] * len(starts) if steps is None else steps
+    slices = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        slices[axis] = slice(max(int(start), -shape[axis]), int(end), int(step))
+    return slices
+
+
+@operator("Slice", ONNX, on_numpy=True)
+def _slice(
+    node: Node, x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None
+) -> Outputs:
+    return (x[tuple(_slices(x.shape, starts, ends, axes, steps))].copy(),)
+
+
+@operator("SliceGrad", on_numpy=True)
 def _slice_grad(
     node: Node,
-    dY: Tensor,
-    shape: Tensor,
-    starts: Tensor,
-    ends: Tensor,
+    dY: np.ndarray,
+    shape: np.ndarray,
+    starts: Any,
+    ends: Any,
     axes: Any = None,
     steps: Any = None,
-) -> Any:
-    axes = range(len(starts)) if axes is None else axes.tolist()
-    steps = [1] * len(starts) if steps is None else steps.tolist()
-    for axis, *bounds in zip(axes, starts.tolist(), ends.tolist(), steps, strict=True):
-        size = [*dY.shape]
-        size[axis] = int(shape[axis])
-        picked = range(size[axis])[slice(*bounds)]
-        dY = dY.new_zeros(size).index_copy_(axis, torch.tensor(picked, dtype=torch.int64), dY)
-    return dY
+) -> Outputs:
+    dX = np.zeros(shape, dY.dtype)
+    part = dX[tuple(_slices(dX.shape, starts, ends, axes, steps))]
+    # 1.19.2's gradient of a Where leaves out the sum over the axes that it broadcast.
+    part[...] = as_numpy(as_tensor("dY", dY).sum_to_size(part.shape))
+    return (dX,)
 
 
-@on_torch("ConcatTraining")
+@operator("Squeeze", ONNX, on_numpy=True)
+def _squeeze(node: Node, x: np.ndarray, axes: Any = None) -> Outputs:
+    return (np.squeeze(x, None if axes is None else tuple(np.ravel(axes))).copy(),)
+
+
+@operator("Unsqueeze", ONNX, on_numpy=True)
+def _unsqueeze(node: Node, x: np.ndarray, axes: Any) -> Outputs:
+    return (np.expand_dims(x, tuple(np.ravel(axes))).copy(),)
+
+
+@operator("Trilu")
+def _triangle(node: Node, x: Tensor, k: Any = None, *, upper: int = 1) -> Any:
+    return (torch.triu if upper else torch.tril)(x, 0 if k is None else k.item())
+
+
+@operator("ConcatTraining")
 def _concat(node: Node, *inputs: Tensor, axis: int) -> Any:
     return torch.cat(inputs, axis), torch.tensor([part.shape[axis] for part in inputs])
 
 
-@on_torch("SplitTraining")
+@operator("SplitTraining")
 def _split(node: Node, input: Tensor, split: Tensor, *, axis: int = 0) -> Any:
     return [part.clone() for part in input.split(split.tolist(), axis)]
 
 
-@on_torch("BroadcastGradientArgs")
+@operator("BroadcastGradientArgs")
 def _broadcast_axes(node: Node, a_shape: Tensor, b_shape: Tensor) -> Any:
     """For each operand, the axes of the result over which its gradient is summed."""
     whole = torch.broadcast_shapes(a_shape.tolist(), b_shape.tolist())

@@ -1,18 +1,19 @@
 """Normalisation, softmax and dropout, and their gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arrays import as_numpy, as_tensor
-from .registry import Node, Outputs, on_torch, operator, replaces
+from .registry import ONNX, Node, Outputs, operator
 
 aten = torch.ops.aten
 
 
-@replaces("BatchNormalization")
+@operator("BatchNormalization", ONNX)
 def _batch_norm(
     node: Node,
     x: Tensor,
@@ -31,7 +32,7 @@ def _batch_norm(
     return torch.nn.functional.batch_norm(x, mean, var, scale, bias, eps=epsilon), mean, var
 
 
-@operator("BatchNormInternal")
+@operator("BatchNormInternal", on_numpy=True)
 def _batch_norm_in_training(
     node: Node,
     X: Any,
@@ -56,7 +57,7 @@ def _batch_norm_in_training(
     return y, *running, mean, inverse
 
 
-@on_torch("BatchNormalizationGrad")
+@operator("BatchNormalizationGrad")
 def _batch_norm_grad(
     node: Node, dY: Tensor, X: Tensor, scale: Tensor, mean: Tensor, inv_std: Tensor, **unused: Any
 ) -> Any:
@@ -64,7 +65,7 @@ def _batch_norm_grad(
     return aten.native_batch_norm_backward(dY, X, scale, None, None, mean, inv_std, True, 0, wanted)
 
 
-@replaces("LayerNormalization")
+@operator("LayerNormalization", ONNX)
 def _layer_norm(
     node: Node,
     x: Tensor,
@@ -80,7 +81,7 @@ def _layer_norm(
     return torch.native_layer_norm(x, x.shape[axis:], scale, bias, epsilon)
 
 
-@on_torch("LayerNormalizationGrad")
+@operator("LayerNormalizationGrad")
 def _layer_norm_grad(
     node: Node,
     dY: Tensor,
@@ -101,7 +102,7 @@ def _axes_from(axis: int, x: Tensor) -> list[int]:
     return list(range(axis % x.ndim, x.ndim))
 
 
-@on_torch("SimplifiedLayerNormalization", "")
+@operator("SimplifiedLayerNormalization", ONNX)
 def _rms_norm(
     node: Node, X: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, **unused: Any
 ) -> Any:
@@ -109,7 +110,7 @@ def _rms_norm(
     return X * inverse * scale, inverse
 
 
-@on_torch("SimplifiedLayerNormalizationGrad")
+@operator("SimplifiedLayerNormalizationGrad")
 def _rms_norm_grad(
     node: Node,
     dY: Tensor,
@@ -125,24 +126,32 @@ def _rms_norm_grad(
     return (scaled - normal * along) * inv_std, (dY * normal).sum_to_size(scale.shape)
 
 
-def _softmaxes(name: str, forward: Callable[..., Tensor], grad: Callable[..., Tensor]) -> None:
+def _over_classes(
+    forward: Callable[..., Tensor], node: Node, x: Tensor, *, axis: int | None = None
+) -> Any:
     """Before opset 13, a softmax covers every axis from `axis` on."""
+    if node.opset >= 13:
+        return forward(x, -1 if axis is None else axis)
+    return forward(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
 
-    @replaces(name)
-    def _(node: Node, x: Tensor, *, axis: int | None = None) -> Any:
-        if node.opset >= 13:
-            return forward(x, -1 if axis is None else axis)
-        return forward(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
 
-    @on_torch(f"{name}Grad_13")
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return torch.zeros_like(x).scatter_(axis, x.argmax(axis, keepdim=True), 1)
+
+
+def _softmaxes(name: str, forward: Callable[..., Tensor], grad: Callable[..., Tensor]) -> None:
+    operator(name, ONNX)(partial(_over_classes, forward))
+
+    @operator(f"{name}Grad_13")
     def _(node: Node, dY: Tensor, Y: Tensor, *, axis: int = -1) -> Any:
         return grad(dY, Y, [axis])
 
-    @on_torch(f"{name}Grad")
+    @operator(f"{name}Grad")
     def _(node: Node, dY: Tensor, Y: Tensor, *, axis: int = 1) -> Any:
         return grad(dY, Y, _axes_from(axis, Y))
 
 
+operator("Hardmax", ONNX)(partial(_over_classes, _hardmax))
 _softmaxes("Softmax", torch.softmax, lambda dY, Y, axes: (dY - (dY * Y).sum(axes, True)).mul_(Y))
 _softmaxes("LogSoftmax", torch.log_softmax, lambda dY, Y, axes: dY - Y.exp() * dY.sum(axes, True))
 
@@ -151,7 +160,7 @@ def _dropped(x: Tensor, mask: Tensor, ratio: Any) -> Tensor:
     return (x * mask).div_(1 - (0.5 if ratio is None else ratio.item()))
 
 
-@replaces("Dropout")
+@operator("Dropout", ONNX)
 def _dropout(
     node: Node, x: Tensor, ratio: Any = None, training_mode: Any = None, /, **attributes: Any
 ) -> Any:
@@ -163,7 +172,7 @@ def _dropout(
     return _dropped(x, mask, ratio), mask
 
 
-@on_torch("DropoutGrad")
+@operator("DropoutGrad")
 def _dropout_grad(
     node: Node,
     dy: Tensor,

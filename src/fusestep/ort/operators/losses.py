@@ -7,29 +7,31 @@ from numpy import ndarray
 from ...loss.arguments import REDUCTIONS
 from .. import cross_entropy as losses
 from ..arrays import as_scalar
-from .registry import MICROSOFT, Node, Outputs, cast_to, operator, require_shape
+from .registry import ONNX, Node, Outputs, cast_to, operator, require_shape
+
+_MEAN_OR_SUM = ("mean", "sum")
 
 
-@operator("SoftmaxCrossEntropy")
+@operator("SoftmaxCrossEntropy", reductions=_MEAN_OR_SUM, on_numpy=True)
 def _dense(node: Node, logit: ndarray, label: ndarray, *, reduction: str = "mean") -> Outputs:
     return losses.softmax_cross_entropy(logit, label, reduction=reduction)
 
 
-@operator("SoftmaxCrossEntropyGrad")
+@operator("SoftmaxCrossEntropyGrad", reductions=_MEAN_OR_SUM, on_numpy=True)
 def _dense_grad(
     node: Node, dY: ndarray, log_prob: ndarray, label: ndarray, *, reduction: str = "mean"
 ) -> Outputs:
     return (losses.softmax_cross_entropy_grad(dY, log_prob, label, reduction=reduction),)
 
 
-@operator("SparseSoftmaxCrossEntropy", "")
+@operator("SparseSoftmaxCrossEntropy", ONNX, reductions=_MEAN_OR_SUM, on_numpy=True)
 def _sparse(
     node: Node, logit: ndarray, label: ndarray, weight: Any = None, *, reduction: str = "mean"
 ) -> Outputs:
     return losses.sparse_softmax_cross_entropy(logit, label, weight, reduction=reduction)
 
 
-@operator("SparseSoftmaxCrossEntropyGrad", "")
+@operator("SparseSoftmaxCrossEntropyGrad", ONNX, reductions=_MEAN_OR_SUM, on_numpy=True)
 def _sparse_grad(
     node: Node,
     dY: ndarray,
@@ -49,8 +51,8 @@ def _ignored(as_input: ndarray | None, as_attribute: int) -> int:
     return as_attribute if as_input is None else int(as_scalar("ignore_index", as_input))
 
 
-@operator("SoftmaxCrossEntropyLoss", "", REDUCTIONS)
-@operator("SoftmaxCrossEntropyLossInternal", MICROSOFT, REDUCTIONS)
+@operator("SoftmaxCrossEntropyLoss", ONNX, reductions=REDUCTIONS, on_numpy=True)
+@operator("SoftmaxCrossEntropyLossInternal", reductions=REDUCTIONS, on_numpy=True)
 def _loss(
     node: Node,
     scores: ndarray,
@@ -67,8 +69,8 @@ def _loss(
     return tuple(cast_to(output, output_type) for output in outputs)
 
 
-@operator("SoftmaxCrossEntropyLossGrad", MICROSOFT, REDUCTIONS)
-@operator("SoftmaxCrossEntropyLossInternalGrad", MICROSOFT, REDUCTIONS)
+@operator("SoftmaxCrossEntropyLossGrad", reductions=REDUCTIONS, on_numpy=True)
+@operator("SoftmaxCrossEntropyLossInternalGrad", reductions=REDUCTIONS, on_numpy=True)
 def _loss_grad(
     node: Node,
     dY: ndarray,

@@ -10,7 +10,7 @@ from ..arrays import as_scalar
 from .registry import Node, Outputs, is_set, operator, require_shape
 
 
-@operator("AdamOptimizer")
+@operator("AdamOptimizer", on_numpy=True)
 def _adam(
     node: Node,
     eta: ndarray,
@@ -75,7 +75,7 @@ def _update_lists(lists: dict[str, list[ndarray]], spec: Any, wanted: bool = Tru
     adam.update_in_place(groups, names, spec, wanted=wanted)
 
 
-@operator("AdamWOptimizer")
+@operator("AdamWOptimizer", on_numpy=True)
 def _adamw(
     node: Node,
     lr: ndarray,
@@ -115,7 +115,21 @@ def _adamw(
     return np.array([wanted]), weights, momentums_1, momentums_2
 
 
-@operator("SGDOptimizerV2")
+@operator("SGDOptimizer", on_numpy=True)
+def _older_sgd(node: Node, eta: ndarray, weights: ndarray, gradients: ndarray) -> Outputs:
+    """Its outputs are the new weights, and the change in them."""
+    require_shape("gradients", gradients, weights)
+    change = -as_scalar("eta", eta).item() * gradients
+    if node.wants(0):
+        weights = node.reuse(weights)
+        weights += change
+    if node.wants(1):
+        gradients = node.reuse(gradients)
+        gradients[...] = change
+    return weights, gradients
+
+
+@operator("SGDOptimizerV2", on_numpy=True)
 def _sgd(
     node: Node,
     lr: ndarray,
@@ -131,7 +145,7 @@ def _sgd(
     return np.array([wanted]), weights
 
 
-@operator("Adam", "ai.onnx.preview.training")
+@operator("Adam", "ai.onnx.preview.training", on_numpy=True)
 def _preview_adam(
     node: Node,
     R: ndarray,

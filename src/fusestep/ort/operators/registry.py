@@ -1,7 +1,6 @@
 """The table of operators, and what they share."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,7 +8,7 @@ from numpy import ndarray
 
 from ..arrays import as_numpy, as_scalar, as_tensor
 
-MICROSOFT = "com.microsoft"
+ONNX, MICROSOFT = "", "com.microsoft"
 _ONNX_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64, 16: torch.bfloat16}
 Outputs = tuple[Any, ...]
 
@@ -30,63 +29,31 @@ class Node(Protocol):
 
 
 class Operator(NamedTuple):
-    run: Callable[..., Outputs]
-    reductions: tuple[str, ...]
+    """`run` takes the node, then the inputs by position and the attributes by keyword.
+
+    It works on tensors, and gives one or several; or, if `on_numpy`, gives a tuple of arrays.
+
+    A standard operator is here because onnx's own version is wrong or slow. That one still serves
+    when no input is floating-point, as for shapes, and when `run` gives NotImplemented.
+    """
+
+    run: Callable[..., Any]
+    on_numpy: bool
+    reductions: tuple[str, ...] | None  # the values that its attribute may have
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
 def operator(
-    name: str, domain: str = MICROSOFT, reductions: tuple[str, ...] = ("mean", "sum")
+    name: str,
+    domain: str = MICROSOFT,
+    *,
+    on_numpy: bool = False,
+    reductions: tuple[str, ...] | None = None,
 ) -> Callable[[Any], Any]:
-    def register(run: Callable[..., Outputs]) -> Callable[..., Outputs]:
-        OPERATORS[domain, name] = Operator(run, reductions)
-        return run
-
-    return register
-
-
-def _on_arrays(run: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(run)
-    def converted(node: Node, *arrays: Any, **attributes: Any) -> Any:
-        tensors = (None if array is None else as_tensor("an input", array) for array in arrays)
-        found = run(node, *tensors, **attributes)
-        if found is NotImplemented:
-            return found
-        found = [found] if isinstance(found, torch.Tensor) else found
-        return tuple(None if tensor is None else as_numpy(tensor) for tensor in found)
-
-    return converted
-
-
-def on_torch(name: str, domain: str = MICROSOFT) -> Callable[[Any], Any]:
-    """As `operator`, for a function from tensors to a tensor, or several."""
-
     def register(run: Callable[..., Any]) -> Callable[..., Any]:
-        operator(name, domain)(_on_arrays(run))
-        return run
-
-    return register
-
-
-class Replacement(NamedTuple):
-    """A standard operator on torch, which is far quicker than onnx's own version.
-
-    That one remains for dtypes but float32 and float64, and where `run` gives NotImplemented.
-    """
-
-    run: Callable[..., Any]
-    like: int  # the input whose dtype decides
-    most_axes: int
-
-
-REPLACEMENTS: dict[str, Replacement] = {}
-
-
-def replaces(name: str, like: int = 0, most_axes: int = 64) -> Callable[[Any], Any]:
-    def register(run: Callable[..., Any]) -> Callable[..., Any]:
-        REPLACEMENTS[name] = Replacement(_on_arrays(run), like, most_axes)
+        OPERATORS[domain, name] = Operator(run, on_numpy, reductions)
         return run
 
     return register
@@ -107,3 +74,16 @@ def cast_to(array: ndarray, onnx_type: int | None) -> ndarray:
 def require_shape(name: str, array: Any, like: Any) -> None:
     if array.shape != like.shape:
         raise ValueError(f"{name} has shape {list(array.shape)}: expected {list(like.shape)}")
+
+
+def pulled_back(
+    forward: Callable[..., Any], inputs: Sequence[Any], upstreams: Sequence[Any]
+) -> list[Any]:
+    """The gradients of `forward`'s inputs, by running it again. None stands for what is absent."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [None if x is None else x.clone().requires_grad_() for x in inputs]
+        outputs = forward(*leaves)
+        pairs = zip([outputs] if torch.is_tensor(outputs) else outputs, upstreams, strict=False)
+        used, given = zip(*((y, dY) for y, dY in pairs if dY is not None), strict=True)
+        torch.autograd.backward(used, given)
+    return [None if leaf is None else leaf.grad for leaf in leaves]

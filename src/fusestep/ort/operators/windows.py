@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .registry import Node, on_torch, replaces
+from .registry import ONNX, Node, operator, pulled_back
 
 aten = torch.ops.aten
 
@@ -71,13 +71,13 @@ def _convolution(x: Tensor, w: Tensor, group: int, attributes: Any) -> tuple[Ten
     return x, window, (window.strides, padding, window.dilations, False, none, group)
 
 
-@replaces("Conv", most_axes=5)
+@operator("Conv", ONNX)
 def _conv(node: Node, x: Tensor, w: Tensor, b: Any = None, *, group: int = 1, **rest: Any) -> Any:
     x, _, arguments = _convolution(x, w, group, rest)
     return torch.convolution(x, w, b, *arguments)
 
 
-@on_torch("ConvGrad")
+@operator("ConvGrad")
 def _conv_grad(node: Node, dY: Tensor, X: Tensor, W: Tensor, *, group: int = 1, **rest: Any) -> Any:
     x, window, arguments = _convolution(X, W, group, rest)
     wanted = [node.wants(output) for output in range(3)]
@@ -87,10 +87,51 @@ def _conv_grad(node: Node, dY: Tensor, X: Tensor, W: Tensor, *, group: int = 1, 
     return dX, dW, dB
 
 
-@replaces("MaxPool", most_axes=5)
+@operator("ConvTranspose", ONNX)
+def _conv_transpose(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    b: Any = None,
+    *,
+    group: int = 1,
+    strides: list[int] | None = None,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    auto_pad: str = "NOTSET",
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    kernel_shape: list[int] | None = None,
+) -> Any:
+    """Its padding crops the whole result, and may differ between an axis's two ends."""
+    rank = x.ndim - 2
+    strides, zeros = strides or [1] * rank, [0] * rank
+    whole = torch.convolution(
+        x, w, None, strides, zeros, dilations or [1] * rank, True, zeros, group
+    )
+    before, after = [], []
+    for axis, extra in enumerate(output_padding or zeros):
+        first, last = pads[axis::rank] if pads and auto_pad == "NOTSET" else (0, 0)
+        if output_shape or auto_pad.startswith("SAME"):
+            size = output_shape[axis - rank] if output_shape else x.shape[2 + axis] * strides[axis]
+            total = whole.shape[2 + axis] + extra - size
+            total = total if output_shape else max(0, total)
+            first = max(0, total + (auto_pad != "SAME_UPPER")) // 2
+            last = total - first
+        before.append(-first)
+        after.append(extra - last)
+    y = F.pad(whole, _last_axis_first(before, after))
+    return y if b is None else y + b.view(-1, *[1] * rank)
+
+
+@operator("ConvTransposeGrad")
+def _conv_transpose_grad(node: Node, dY: Tensor, X: Tensor, W: Tensor, **rest: Any) -> Any:
+    dX, dW = pulled_back(lambda x, w: _conv_transpose(node, x, w, **rest), [X, W], [dY])
+    return dX, dW, dY.sum([0, *range(2, dY.ndim)])
+
+
+@operator("MaxPool", ONNX)
 def _max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **rest: Any) -> Any:
-    if storage_order:
-        return NotImplemented
     window, sizes = _window(x.shape[2:], **rest), x.shape[2:]
     pool = getattr(F, f"max_pool{len(sizes)}d")
     direct = window.is_even and all(
@@ -102,56 +143,44 @@ def _max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **rest: Any) -> 
         return y
     if not direct:
         at = window.padded(torch.arange(sizes.numel()).view(sizes)).take(at)
+    if storage_order:  # column-major
+        at = (
+            torch.arange(sizes.numel()).view(sizes[::-1]).permute(*range(len(sizes))[::-1]).take(at)
+        )
     planes = torch.arange(x.shape[:2].numel()).view(*x.shape[:2], *[1] * len(sizes))
     return y, at.add_(planes * sizes.numel())  # ONNX counts from the start of the whole tensor
 
 
-# The evaluator gives the next two the input of their forward node: see `with_pooled_inputs`.
+# The evaluator gives the next two the input of their forward node: see `links.py`.
 
 
-@on_torch("MaxPoolGrad", "")
+@operator("MaxPoolGrad", ONNX)
 def _max_pool_grad(node: Node, dY: Tensor, indices: Tensor, X: Tensor, **unused: Any) -> Any:
     return dY.new_zeros(X.numel()).scatter_add_(0, indices.flatten(), dY.flatten()).view(X.shape)
 
 
-def _averages(x: Tensor, count_include_pad: int = 0, **rest: Any) -> Tensor:
+@operator("AveragePool", ONNX)
+def _average_pool(node: Node, x: Tensor, *, count_include_pad: int = 0, **rest: Any) -> Any:
     window = _window(x.shape[2:], **rest)
-    pool = getattr(F, f"avg_pool{x.ndim - 2}d")
+
+    def means(source: Tensor) -> Tensor:
+        if max(window.dilations) == 1:
+            return getattr(F, f"avg_pool{x.ndim - 2}d")(source, window.kernel, window.strides)
+        channels, convolve = source.shape[1], getattr(F, f"conv{x.ndim - 2}d")
+        box = x.new_full((channels, 1, *window.kernel), 1 / math.prod(window.kernel))
+        return convolve(source, box, None, window.strides, 0, window.dilations, channels)
+
     if not any(window.before + window.after + window.overhang):
-        return pool(x, window.kernel, window.strides)
+        return means(x)
     counted = window.padded(x.new_ones(1, 1, *x.shape[2:]), count_include_pad, beyond=0)
-    sums, counts = (pool(t, window.kernel, window.strides) for t in (window.padded(x), counted))
-    return sums / counts
+    return means(window.padded(x)) / means(counted)
 
 
-@replaces("AveragePool", most_axes=5)
-def _average_pool(node: Node, x: Tensor, **rest: Any) -> Any:
-    return NotImplemented if max(rest.get("dilations", [1])) > 1 else _averages(x, **rest)
-
-
-@on_torch("AveragePoolGrad", "")
+@operator("AveragePoolGrad", ONNX)
 def _average_pool_grad(node: Node, dY: Tensor, X: Tensor, **rest: Any) -> Any:
-    if max(rest.get("dilations", [1])) > 1:
-        raise ValueError(f"dilations is {rest['dilations']}: expected none")
-    with torch.inference_mode(False), torch.enable_grad():
-        x = X.clone().requires_grad_()
-        return torch.autograd.grad(_averages(x, **rest), x, dY)
+    return pulled_back(lambda x: _average_pool(node, x, **rest), [X], [dY])
 
 
-@replaces("GlobalAveragePool")
+@operator("GlobalAveragePool", ONNX)
 def _global_average_pool(node: Node, x: Tensor) -> Any:
     return x.mean(list(range(2, x.ndim)), keepdim=True)
-
-
-def with_pooled_inputs(nodes: Sequence[Any]) -> None:
-    """A pooling gradient's inputs do not tell its shape, so give it the forward node's input."""
-    sources = {}
-    for node in nodes:
-        if node.op_type == "MaxPool" and len(node.output) > 1:
-            sources[node.output[1]] = node.input[0]
-        elif node.op_type == "AveragePool":
-            sources[f"{node.output[0]}_grad"] = node.input[0]
-        elif len(node.input) == {"MaxPoolGrad": 2, "AveragePoolGrad": 1}.get(node.op_type):
-            if node.input[-1] not in sources:
-                raise ValueError(f"{node.op_type} node {node.name!r} needs its forward node")
-            node.input.append(sources[node.input[-1]])

@@ -1,7 +1,6 @@
-"""In place of `onnxruntime.training.api` 1.19.2. See docs/onnxruntime.md."""
+"""In place of `onnxruntime.training` 1.19.2. See docs/onnxruntime.md."""
 
-from .module import Module
-from .optimizer import LinearLRScheduler, Optimizer
-from .state import CheckpointState
+from . import api
+from .api import CheckpointState, LinearLRScheduler, Module, Optimizer
 
-__all__ = ["CheckpointState", "LinearLRScheduler", "Module", "Optimizer"]
+__all__ = ["CheckpointState", "LinearLRScheduler", "Module", "Optimizer", "api"]

@@ -10,12 +10,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import helper
 
-from ..files import ArtifactError, PathLike, replacing
+from ..files import ArtifactError, PathLike, companions, refuse_ort_format, replacing
 from .contents import Contents, Group
 from .flat_tables import Scalar, read_root, write_root
 
 IDENTIFIER, VERSION = b"ODTC", 2
 MOST_INLINE_BYTES = 1800 * 2**20  # a FlatBuffer holds 2 GiB
+MOST_AXES = 64  # NumPy's
 
 _TENSOR = {
     "name": str,
@@ -49,13 +50,16 @@ _ROOT = {
 }
 
 
-def _companion(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
-
-
 def read(path: PathLike) -> Contents:
     path = Path(path)
+    if path.is_dir():
+        raise ArtifactError(
+            f"{path} is a folder: expected the checkpoint file. ONNX Runtime 1.15 saved a "
+            "checkpoint as a folder, which no later release reads. Export the model with 1.15's "
+            "export_model_for_inferencing, and make new artifacts from that with 1.19.2"
+        )
     data = path.read_bytes()
+    refuse_ort_format(str(path), data)
     if data[4:8] != IDENTIFIER:
         cause = "is empty or truncated" if len(data) < 8 else "has no ODTC identifier"
         raise ArtifactError(f"{path} is not an ONNX Runtime training checkpoint: it {cause}")
@@ -74,12 +78,12 @@ def read(path: PathLike) -> Contents:
 
 
 def _contents(root: dict[str, Any], path: Path) -> Contents:
-    module = root["module"]
+    module, companion = root["module"], _Companion(path)
 
     def arrays(tensors: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         if module["is_nominal"]:
             return {tensor["name"]: np.empty(0, np.float32) for tensor in tensors}
-        return {tensor["name"]: _array(tensor, path) for tensor in tensors}
+        return {tensor["name"]: _array(tensor, companion) for tensor in tensors}
 
     groups = {
         group["name"]: Group(
@@ -96,15 +100,34 @@ def _contents(root: dict[str, Any], path: Path) -> Contents:
     return Contents(weights, set(trainable), bool(module["is_nominal"]), groups, properties)
 
 
-def _array(tensor: dict[str, Any], path: Path) -> np.ndarray:
+class _Companion:
+    """The file of tensors. It gives no more bytes than it has, however they overlap."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        beside_name, beside_target = companions(checkpoint)
+        self._file = beside_name if beside_name.exists() else beside_target
+        self._checkpoint = checkpoint
+        self._size = self._unread = self._file.stat().st_size if self._file.exists() else 0
+
+    def read(self, dtype: np.dtype, count: int, offset: int) -> np.ndarray:
+        size = count * dtype.itemsize
+        if offset + size > self._size or size > self._unread:
+            raise ArtifactError(
+                f"{self._file}, which holds the tensors of {self._checkpoint}, is missing or "
+                "truncated"
+            )
+        self._unread -= size
+        return np.fromfile(self._file, dtype, count, offset=offset)
+
+
+def _array(tensor: dict[str, Any], companion: _Companion) -> np.ndarray:
     dtype = helper.tensor_dtype_to_np_dtype(tensor["data_type"])
     shape = [] if tensor["dims"] is None else tensor["dims"].tolist()
+    if len(shape) > MOST_AXES or min(shape, default=0) < 0:
+        raise ValueError(f"the shape of {tensor['name']!r} is not that of a tensor")
     if tensor["offset"] < 0:
         return np.frombuffer(tensor["bytes"], dtype).reshape(shape).copy()
-    file, count = _companion(path), math.prod(shape)
-    if not file.exists() or file.stat().st_size < tensor["offset"] + count * dtype.itemsize:
-        raise ArtifactError(f"{file}, which holds the tensors of {path}, is missing or truncated")
-    return np.fromfile(file, dtype, count, offset=tensor["offset"]).reshape(shape)
+    return companion.read(dtype, math.prod(shape), tensor["offset"]).reshape(shape)
 
 
 def write(contents: Contents, path: PathLike, with_optimizer: bool) -> None:
@@ -114,7 +137,7 @@ def write(contents: Contents, path: PathLike, with_optimizer: bool) -> None:
     with replacing(path) as draft, ExitStack() as files:
         companion = None
         if size > MOST_INLINE_BYTES:
-            companion, size = files.enter_context(_companion(draft).open("wb")), 0
+            companion, size = files.enter_context(companions(draft)[0].open("wb")), 0
         root = _root(contents, groups, lambda name, array: _tensor(name, array, companion))
         root["module"]["has_companion"] = companion is not None
         draft.write_bytes(write_root(root, _ROOT, IDENTIFIER, size + 2**20))

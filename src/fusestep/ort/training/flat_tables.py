@@ -25,29 +25,53 @@ class Scalar(NamedTuple):
 
 def read_root(data: bytes, schema: Schema) -> dict[str, Any]:
     """Vectors are views of `data`. The package checks few bounds, so damage raises many errors."""
-    return _read(Table(data, Table(data, 0).Indirect(0)), schema)
+    return _Reader(data).table(Table(data, 0).Indirect(0), schema)
 
 
-def _read(table: Table, schema: Schema) -> dict[str, Any]:
-    return {
-        field: _read_field(table, table.Offset(4 + 2 * slot), kind)
-        for slot, (field, kind) in enumerate(schema.items())
-    }
+class _Reader:
+    """Its work is bounded by the size of the data.
 
+    Many fields may point to one table, so a small file could describe a huge tree. Whatever is read
+    is therefore counted against the file's size. Only strings, which writers do share, count once.
+    """
 
-def _read_field(table: Table, at: int, kind: Any) -> Any:
-    if isinstance(kind, Scalar):
-        return table.Get(kind.flags, table.Pos + at) if at else kind.default
-    if kind is None or not at:
-        return [] if isinstance(kind, list) else None
-    if isinstance(kind, dict):
-        return _read(Table(table.Bytes, table.Indirect(table.Pos + at)), kind)
-    start, count = table.Vector(at), table.VectorLen(at)
-    if isinstance(kind, list):
-        places = (table.Indirect(start + 4 * index) for index in range(count))
-        return [_read(Table(table.Bytes, place), kind[0]) for place in places]
-    values = np.frombuffer(table.Bytes, np.uint8 if kind is str else kind, count, start)
-    return values.tobytes().decode() if kind is str else values
+    def __init__(self, data: bytes) -> None:
+        self._data, self._unread = data, len(data)
+        self._strings: dict[int, str] = {}
+
+    def _count(self, size: int) -> None:
+        self._unread -= size
+        if self._unread < 0:
+            raise ValueError("its tables describe more data than the file holds")
+
+    def table(self, place: int, schema: Schema) -> dict[str, Any]:
+        self._count(8)  # its own first word, and the one that points to it
+        table = Table(self._data, place)
+        return {
+            field: self._field(table, table.Offset(4 + 2 * slot), kind)
+            for slot, (field, kind) in enumerate(schema.items())
+        }
+
+    def _field(self, table: Table, at: int, kind: Any) -> Any:
+        if isinstance(kind, Scalar):
+            return table.Get(kind.flags, table.Pos + at) if at else kind.default
+        if kind is None or not at:
+            return [] if isinstance(kind, list) else None
+        if isinstance(kind, dict):
+            return self.table(table.Indirect(table.Pos + at), kind)
+        start, count = table.Vector(at), table.VectorLen(at)
+        if isinstance(kind, list):
+            return [self.table(table.Indirect(start + 4 * i), kind[0]) for i in range(count)]
+        if kind is not str:
+            return self._vector(kind, count, start)
+        if start not in self._strings:
+            self._strings[start] = self._vector(np.uint8, count, start).tobytes().decode()
+        return self._strings[start]
+
+    def _vector(self, dtype: Any, count: int, start: int) -> np.ndarray:
+        values = np.frombuffer(self._data, dtype, count, start)
+        self._count(values.nbytes)
+        return values
 
 
 def write_root(values: dict[str, Any], schema: Schema, identifier: bytes, size: int) -> memoryview:

@@ -1,12 +1,13 @@
 """A training or evaluation graph, whose inputs are the user's, then weights, then gradients."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import onnx
 
 from ..evaluator import Evaluator, checked_feed
-from ..files import ArtifactError, PathLike, load_model, replacing
+from ..files import ArtifactError, PathLike, companions, load_model, replacing
 from .contents import Contents
 
 GRAD, DONE, RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"
@@ -70,8 +71,20 @@ class Graph:
 
     def export(self, path: PathLike, outputs: list[str]) -> None:
         """The nodes that these outputs need, with the weights as they are now."""
-        graph = self.model.graph
-        described = {value.name: value for value in (*graph.value_info, *graph.output)}
+        model = copy.deepcopy(self.model)
+        graph = model.graph
+        for node in graph.node:
+            is_training = any(a.name == "training_mode" and a.i for a in node.attribute)
+            if node.op_type == "BatchNormalization" and not is_training:
+                del node.output[1:]  # 1.19.2 leaves them in, and then no runtime loads the file
+        # The model's own outputs have a declared type only if they were additional outputs.
+        inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+        described = {
+            name: onnx.helper.make_empty_tensor_value_info(name)
+            for node in graph.node
+            for name in filter(None, node.output)
+        }
+        described |= {value.name: value for value in (*inferred, *graph.output)}
         if not outputs or isinstance(outputs, str) or set(outputs) - described.keys():
             raise ArtifactError(
                 f"graph_output_names is {outputs!r}: expected a list of the evaluation graph's "
@@ -91,16 +104,12 @@ class Graph:
             [tensor for tensor in graph.initializer if tensor.name in needed - weights.keys()]
             + [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()],
         )
-        for node in pruned.node:
-            is_training = any(a.name == "training_mode" and a.i for a in node.attribute)
-            if node.op_type == "BatchNormalization" and not is_training:
-                del node.output[1:]  # 1.19.2 leaves them in, and then no runtime loads the file
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
         model.graph.CopyFrom(pruned)
         is_large = sum(array.nbytes for array in weights.values()) > MOST_INLINE_BYTES
         with replacing(path) as draft:
-            onnx.save(model, draft, save_as_external_data=is_large, location=f"{draft.name}.data")
+            onnx.save(
+                model, draft, save_as_external_data=is_large, location=companions(draft)[0].name
+            )
 
 
 def _names_read_by(node: onnx.NodeProto) -> set[str]:

@@ -82,8 +82,11 @@ class Module:
         self._make_grads()
 
     def _make_grads(self) -> None:
-        weights = self._contents.weights
-        self._contents.grads = {name: np.zeros_like(weights[name]) for name in self._train.learned}
+        """Those of another module on the same state are kept: they may be waiting for a step."""
+        weights, grads = self._contents.weights, self._contents.grads
+        for name in self._train.learned:
+            if name not in grads or grads[name].shape != weights[name].shape:
+                grads[name] = np.zeros_like(weights[name])
 
     def _graph(self, training: bool) -> "Graph":
         if graph := self._train if training else self._eval:

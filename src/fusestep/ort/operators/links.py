@@ -1,0 +1,71 @@
+"""What a gradient node must know of its forward node, and is not told by ONNX Runtime's graphs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class _Link(NamedTuple):
+    forward: str
+    output: int  # of the forward node, which identifies it
+    suffix: str  # that output's name, plus this, is
+    input: int  # this input of the gradient node,
+    inputs: int  # which has so many in all
+    borrowed: tuple[int, ...]  # the forward node's inputs that are added after them
+
+
+_LINKS = {
+    # A pooling gradient's inputs do not tell its shape.
+    "MaxPoolGrad": _Link("MaxPool", output=1, suffix="", input=1, inputs=2, borrowed=(0,)),
+    "AveragePoolGrad": _Link("AveragePool", 0, suffix="_grad", input=0, inputs=1, borrowed=(0,)),
+    # This one runs the layer again, for which it needs the bias and the peepholes.
+    "LSTMGrad": _Link("LSTMTraining", output=4, suffix="", input=8, inputs=12, borrowed=(3, 7)),
+}
+
+
+def _name_at(names: Sequence[str], index: int) -> str:
+    return names[index] if index < len(names) else ""
+
+
+def link_gradients(nodes: Sequence[Any]) -> None:
+    _borrow_inputs(nodes)
+    _mend_scatters(nodes)
+
+
+def _mend_scatters(nodes: Sequence[Any]) -> None:
+    """1.19.2 differentiates a scatter as if it overwrote: it scatters zeros over the gradient.
+
+    If the scatter adds, then adding those zeros leaves the gradient whole, as it should be.
+    """
+    scatters = [node for node in nodes if node.op_type in ("ScatterElements", "ScatterND")]
+    read = {name for node in nodes for name in node.input}
+    for forward in scatters:
+        upstream = f"{forward.output[0]}_grad"
+        reduction = next((a for a in forward.attribute if a.name == "reduction"), None)
+        if reduction is None or reduction.s == b"none" or upstream not in read:
+            continue
+        if reduction.s != b"add":
+            raise ValueError(
+                f"{forward.op_type} node {forward.name!r} has the reduction "
+                f"{reduction.s.decode()!r}, for which ONNX Runtime builds a wrong gradient"
+            )
+        for node in scatters:
+            if node.input[:2] == [upstream, forward.input[1]]:
+                others = [a for a in node.attribute if a.name != "reduction"]
+                del node.attribute[:]
+                node.attribute.extend([*others, reduction])
+
+
+def _borrow_inputs(nodes: Sequence[Any]) -> None:
+    for kind, link in _LINKS.items():
+        forwards = {
+            _name_at(node.output, link.output) + link.suffix: node
+            for node in nodes
+            if node.op_type == link.forward
+        }
+        for node in nodes:
+            if node.op_type != kind or len(node.input) > link.inputs:
+                continue
+            if not (forward := forwards.get(_name_at(node.input, link.input))):
+                raise ValueError(f"{kind} node {node.name!r} needs its forward node")
+            node.input.extend([""] * (link.inputs - len(node.input)))
+            node.input.extend(_name_at(forward.input, index) for index in link.borrowed)

@@ -1,0 +1,202 @@
+"""LSTM, GRU and RNN, and the gradients of the first two.
+
+Tensors are laid out as in ONNX: time, then direction, then batch. An LSTM's gates are in the order
+input, output, forget, cell; a GRU's are update, reset, new.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .registry import ONNX, Node, operator, pulled_back
+
+_ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu}
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+class _Way(NamedTuple):
+    """One direction of a layer."""
+
+    weight: Tensor  # of the hidden state,
+    bias: Tensor  # and its bias
+    peepholes: Any
+    activations: list[Callable[[Tensor], Tensor]]
+    clipped: Callable[[Tensor], Tensor]
+
+
+# From a direction, one step's projected input and the states, to the new states.
+Cell = Callable[..., list[Tensor]]
+
+
+def _rnn_cell(way: _Way, x: Tensor, hidden: Tensor) -> list[Tensor]:
+    return [way.activations[0](way.clipped(x + F.linear(hidden, way.weight, way.bias)))]
+
+
+def _gru_cell(linear_before_reset: int, way: _Way, x: Tensor, hidden: Tensor) -> list[Tensor]:
+    (gate, squash), parts = way.activations, [2 * hidden.shape[1], hidden.shape[1]]
+    (x_gates, x_new), weights, biases = (
+        x.split(parts, 1),
+        way.weight.split(parts),
+        way.bias.split(parts),
+    )
+    update, reset = gate(way.clipped(x_gates + F.linear(hidden, weights[0], biases[0]))).chunk(2, 1)
+    if linear_before_reset:
+        recalled = reset * F.linear(hidden, weights[1], biases[1])
+    else:
+        recalled = F.linear(reset * hidden, weights[1], biases[1])
+    return [squash(way.clipped(x_new + recalled)).lerp(hidden, update)]
+
+
+def _lstm_cell(way: _Way, x: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
+    gate, squash_input, squash_output = way.activations
+    write, show, keep, new = (x + F.linear(hidden, way.weight, way.bias)).chunk(4, 1)
+    if way.peepholes is not None:
+        to_write, to_show, to_keep = way.peepholes.chunk(3)
+        write, keep = write + to_write * cell, keep + to_keep * cell
+    cell = gate(way.clipped(keep)) * cell + gate(way.clipped(write)) * squash_input(
+        way.clipped(new)
+    )
+    show = show if way.peepholes is None else show + to_show * cell
+    return [gate(way.clipped(show)) * squash_output(cell), cell]
+
+
+def _through_time(
+    cell: Cell, way: _Way, projected: Tensor, states: list[Tensor], lengths: Any, backwards: bool
+) -> list[Tensor]:
+    """Every step's hidden state, then the last states. Past its length, a sequence stands still."""
+    outputs, steps = [], list(enumerate(projected))
+    for time, x in reversed(steps) if backwards else steps:
+        new = cell(way, x, *states)
+        if lengths is None:
+            states, output = new, new[0]
+        else:
+            is_live = (time < lengths)[:, None]
+            states = [a.where(is_live, b) for a, b in zip(new, states, strict=True)]
+            output = new[0].where(is_live, 0)
+        outputs.append(output)
+    return [torch.stack(outputs[::-1] if backwards else outputs), *states]
+
+
+def _layer(
+    cell: Cell,
+    usual_activations: list[str],
+    X: Tensor,
+    W: Tensor,
+    R: Tensor,
+    B: Any,
+    lengths: Any,
+    initial: Sequence[Any],
+    peepholes: Any = None,
+    *,
+    direction: str = "forward",
+    activations: list[str] | None = None,
+    clip: float | None = None,
+    hidden_size: int | None = None,
+    **others: Any,
+) -> list[Tensor]:
+    names = [name.lower() for name in activations or usual_activations * len(W)]
+    unsupported = [name for name in others if others[name]] + sorted({*names} - {*_ACTIVATIONS})
+    if unsupported:
+        raise ValueError(f"fusestep cannot run a recurrent layer with {', '.join(unsupported)}")
+    B = W.new_zeros(len(W), 2 * W.shape[1]) if B is None else B
+    zeros, count, results = X.new_zeros(X.shape[1], R.shape[2]), len(usual_activations), []
+    for index, backwards in enumerate(_BACKWARDS[direction]):
+        input_bias, hidden_bias = B[index].chunk(2)
+        way = _Way(
+            R[index],
+            hidden_bias,
+            None if peepholes is None else peepholes[index],
+            [_ACTIVATIONS[name] for name in names[index * count : (index + 1) * count]],
+            lambda x: x if clip is None else x.clamp(-clip, clip),
+        )
+        states = [zeros if state is None else state[index] for state in initial]
+        projected = F.linear(X, W[index], input_bias)
+        results.append(_through_time(cell, way, projected, states, lengths, backwards))
+    return [torch.stack(ways, -3) for ways in zip(*results, strict=True)]
+
+
+@operator("RNN", ONNX)
+def _rnn(
+    node: Node,
+    X: Tensor,
+    W: Tensor,
+    R: Tensor,
+    B: Any = None,
+    lengths: Any = None,
+    initial_h: Any = None,
+    **options: Any,
+) -> Any:
+    return _layer(_rnn_cell, ["tanh"], X, W, R, B, lengths, [initial_h], **options)
+
+
+@operator("GRU", ONNX)
+def _gru(
+    node: Node,
+    X: Tensor,
+    W: Tensor,
+    R: Tensor,
+    B: Any = None,
+    lengths: Any = None,
+    initial_h: Any = None,
+    *,
+    linear_before_reset: int = 0,
+    **options: Any,
+) -> Any:
+    cell = partial(_gru_cell, linear_before_reset)
+    return _layer(cell, ["sigmoid", "tanh"], X, W, R, B, lengths, [initial_h], **options)
+
+
+@operator("LSTM", ONNX)
+def _lstm(
+    node: Node,
+    X: Tensor,
+    W: Tensor,
+    R: Tensor,
+    B: Any = None,
+    lengths: Any = None,
+    initial_h: Any = None,
+    initial_c: Any = None,
+    P: Any = None,
+    **options: Any,
+) -> Any:
+    usual = ["sigmoid", "tanh", "tanh"]
+    return _layer(_lstm_cell, usual, X, W, R, B, lengths, [initial_h, initial_c], P, **options)
+
+
+# ONNX Runtime's training versions also give their gates, which only their gradients read. Ours run
+# the layer again, so those outputs are empty.
+
+
+@operator("GRUTraining")
+def _gru_training(node: Node, X: Tensor, *others: Any, **options: Any) -> Any:
+    return *_gru(node, X, *others, **options), X.new_empty(0)
+
+
+@operator("LSTMTraining")
+def _lstm_training(node: Node, X: Tensor, *others: Any, **options: Any) -> Any:
+    return *_lstm(node, X, *others, **options), X.new_empty(0), X.new_empty(0)
+
+
+@operator("GRUGrad")
+def _gru_grad(node: Node, *inputs: Any, **options: Any) -> Any:
+    X, W, R, B, lengths, initial_h, _outputs, _gates, *upstreams = inputs
+
+    def forward(X: Tensor, W: Tensor, R: Tensor, B: Any, initial_h: Any) -> Any:
+        return _gru(node, X, W, R, B, lengths, initial_h, **options)
+
+    return pulled_back(forward, [X, W, R, B, initial_h], upstreams)
+
+
+@operator("LSTMGrad")
+def _lstm_grad(node: Node, *inputs: Any, **options: Any) -> Any:
+    """Its last two inputs are the forward node's: see `links.py`."""
+    X, W, R, lengths, initial_h, initial_c, _outputs, _cells, _gates, *upstreams, B, P = inputs
+
+    def forward(X: Tensor, W: Tensor, R: Tensor, B: Any, *states_and_peepholes: Any) -> Any:
+        return _lstm(node, X, W, R, B, lengths, *states_and_peepholes, **options)
+
+    return pulled_back(forward, [X, W, R, B, initial_h, initial_c, P], upstreams)
