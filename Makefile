@@ -11,7 +11,7 @@ pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest -q -n 2 --dist workst
 # Packages are installed uncompiled. Without a bytecode cache, every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors test-newest test-arm test-compiled lint bench test-gpu bench-gpu
+.PHONY: demo test test-floors test-newest test-arm test-compiled lint docs bench test-gpu bench-gpu
 
 demo: $(VENV)/demo.done
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -42,6 +42,12 @@ lint: $(VENV)/test.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The pages are copied as they lie, so that one set of links serves the site and the plain files.
+docs: $(VENV)/docs.done
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples build/pages
+	$(BIN)/mkdocs build --strict
+
 bench: $(VENV)/demo.done
 	$(BIN)/fusestep bench $(ARGS)
 
@@ -65,6 +71,10 @@ $(VENV)/demo.done: requirements/demo.txt pyproject.toml
 $(VENV)/test.done: $(VENV)/demo.done requirements/test.txt requirements/triton.txt
 	$(INSTALL) -r requirements/test.txt
 	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) -r requirements/triton.txt
+	touch $@
+
+$(VENV)/docs.done: $(VENV)/demo.done requirements/docs.txt
+	$(INSTALL) -r requirements/docs.txt
 	touch $@
 
 $(VENV)-floors/test.done: requirements/floors.txt requirements/unpinned.txt pyproject.toml

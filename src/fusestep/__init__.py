@@ -21,7 +21,7 @@ from .loss import (
 )
 from .optim import Adam, AdamW, Muon, muon_groups
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Adam",
     "AdamW",

@@ -65,8 +65,8 @@ def placed_like(model: Any, tensor: Any) -> Tensor:
     if not is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor
 
-        spread = distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
-        return spread.to(model.device) if is_offloaded(model) else spread
+        sharded = distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+        return sharded.to(model.device) if is_offloaded(model) else sharded
     if tensor.placements == model.placements and tensor.device_mesh == model.device_mesh:
         return tensor
     return _on_mesh(lambda t: t.redistribute(model.device_mesh, model.placements), tensor)
@@ -77,14 +77,14 @@ def from_local_like(model: Any, local: Tensor, shape: Sequence[int]) -> Tensor:
     if not is_dtensor(model):
         return local
     form = torch.empty(shape, device="meta")
-    spread = type(model).from_local(
+    sharded = type(model).from_local(
         local.contiguous(),
         model.device_mesh,
         model.placements,
         shape=form.shape,
         stride=form.stride(),
     )
-    return spread.to(local.device)  # `from_local` has moved it to the mesh's
+    return sharded.to(local.device)  # `from_local` has moved it to the mesh's
 
 
 def with_whole_runs(tensor: Any, axis: int, run: int) -> Tensor:

@@ -93,13 +93,13 @@ def run_loss(fence, dtype, shape, step, target_dtype, everything):
 def run_post_training(fence, dtype, shape, step):
     x, teacher = (fence(torch.randn(shape).to(dtype), step).movedim(1, -1) for _ in range(2))
     rows, last, real = x.shape[:-1], x.ndim - 1, working(dtype)
-    upstream, level, tilt, weight = (fence(torch.ones(rows, dtype=real)) for _ in range(4))
+    upstream, intercept, slope, weight = (fence(torch.ones(rows, dtype=real)) for _ in range(4))
     pair, spec = LossInputs(x, teacher, None, weight), DivergenceSpec(0.3)
     labelled = LossInputs(x, fence(torch.full(rows, shape[1] - 1))), LossSpec(last, "none")
 
     def run(backend):
         out, saved = backend.divergence_forward(pair, spec), backend.loss_forward(*labelled).saved
-        extra = ExtraGradient(level, tilt)
+        extra = ExtraGradient(intercept, slope)
         return [
             *out[:2],
             backend.divergence_backward(pair, spec, out.saved, upstream),

@@ -65,7 +65,7 @@ def test_an_unused_output_costs_no_backward_work(monkeypatch):
     x, (target, ids) = torch.randn(4, 1031, requires_grad=True), labels_and_ids((4,), 1031)
     for name in ("log_prob", "logsumexp", "entropy"):
         getattr(log_probs(x, target, ids=ids, temperature=0.7), name).sum().backward()
-    assert extras[0] is None and extras[1].tilt is None and extras[2].tilt is not None
+    assert extras[0] is None and extras[1].extra_slope is None and extras[2].extra_slope is not None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

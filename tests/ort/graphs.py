@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from onnx import helper, numpy_helper
 
 from tests.helpers import SHARED
@@ -57,8 +58,12 @@ def decode(tensor):
 
 
 def load_cases():
-    """Recorded from onnxruntime-training-cpu 1.19.2; and its unit tests' values, if at hand."""
-    cases = json.loads((Path(__file__).parent / "data" / "recorded_cases.json").read_text())
-    if (path := SHARED / "onnxruntime_cases.json").exists():
-        cases += [case for case in json.loads(path.read_text()) if case["name"].startswith("unit_")]
-    return cases
+    """Recorded from onnxruntime-training-cpu 1.19.2."""
+    return json.loads((Path(__file__).parent / "data" / "recorded_cases.json").read_text())
+
+
+def load_unit_test_cases():
+    """The values in ONNX Runtime's own unit tests."""
+    if not (path := SHARED / "onnxruntime_cases.json").exists():
+        pytest.skip("ONNX Runtime's unit tests are not distributed with fusestep")
+    return [case for case in json.loads(path.read_text()) if case["name"].startswith("unit_")]

@@ -5,7 +5,7 @@ import torch
 from fusestep import ort
 
 pytest.importorskip("onnx")
-from tests.ort.graphs import decode, load_cases, model_of, node_of
+from tests.ort.graphs import decode, load_cases, load_unit_test_cases, model_of, node_of
 
 CASES = load_cases()
 FUNCTIONS = {
@@ -51,6 +51,14 @@ def test_through_a_session(case):
     assert_reproduces(case, dict(zip(outputs, session.run(None, feeds), strict=True)))
     if case["op"] not in OVERWRITING:
         np.testing.assert_equal(feeds, arrays(case["inputs"]))
+
+
+def test_the_values_of_onnx_runtimes_unit_tests(backend):
+    for case in load_unit_test_cases():
+        if backend == "cpu":
+            test_through_a_session(case)
+        if case["op"] in FUNCTIONS:
+            test_through_the_functions(backend, case)
 
 
 @pytest.mark.parametrize(

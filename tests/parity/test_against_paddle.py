@@ -108,7 +108,7 @@ def test_the_float64_smoothing_gaps_are_closed(judge, shape, label, weight, redu
         (shape, "float64"), label, weight, soft_label=True, label_smoothing=0.1, reduction=reduction
     )
     for seed in range(20):
-        upstream_logits = judge(text, seed=seed, atol=1e-14, rtol=0, spreads=(0.6,))
+        upstream_logits = judge(text, seed=seed, atol=1e-14, rtol=0, logit_ranges=(0.6,))
         assert upstream_logits.verdict == "pass", upstream_logits.detail
         # Sharp logits give losses past 64, where one ULP is already 1.4e-14.
         sharp_logits = judge(text, seed=seed, atol=1e-14, rtol=4.5e-16)

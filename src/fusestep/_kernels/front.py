@@ -99,19 +99,29 @@ class Front:
     ) -> Tensor:
         if inputs.logits.numel() == 0:
             return reference.loss_backward(inputs, spec, saved, upstream, divisor)
-        level, tilt = extra or (None, None)
+        extra_intercept, extra_slope = extra or (None, None)
         task = Task(
             backward=True,
             per_row=upstream.numel() > 1,
             class_weight=inputs.class_weight is not None,
             log_prob=saved is None,
-            level=level is not None,
-            tilt=tilt is not None,
+            extra_intercept=extra_intercept is not None,
+            extra_slope=extra_slope is not None,
         )
         (_, launch), inputs, grad = self._planned(
             self.prepare_cross_entropy, task, spec, spec.dim, inputs, inplace
         )
-        launch(Operands(*inputs, grad, saved, upstream, divisor, level=level, tilt=tilt))
+        launch(
+            Operands(
+                *inputs,
+                grad,
+                saved,
+                upstream,
+                divisor,
+                extra_intercept=extra_intercept,
+                extra_slope=extra_slope,
+            )
+        )
         return grad
 
     def divergence_forward(self, inputs: LossInputs, spec: DivergenceSpec) -> DivergenceOutputs:

@@ -18,8 +18,8 @@ class Task(NamedTuple):
     class_weight: bool = False
     stats: bool = False
     log_prob: bool = False  # forward writes it, and backward starts from it
-    level: bool = False  # backward has these parts of an `ExtraGradient`
-    tilt: bool = False
+    extra_intercept: bool = False  # backward has these parts of an `ExtraGradient`
+    extra_slope: bool = False
 
     @property
     def writes(self) -> bool:
@@ -57,8 +57,8 @@ class Operands(NamedTuple):
     entropy: Any = None
     argmax: Any = None
     normalizer: Any = None
-    level: Any = None
-    tilt: Any = None
+    extra_intercept: Any = None
+    extra_slope: Any = None
 
 
 Launcher = Callable[[Operands], None]

@@ -50,6 +50,7 @@ def sites(model: Any) -> list[Site]:
     head, config = model.get_output_embeddings(), decoder_config(model)
     classes = getattr(config, "vocab_size", None) or 0
     named, likely, inside_head = [], [], set(head.modules() if isinstance(head, nn.Module) else ())
+    width = getattr(config, "hidden_size", None)
     for name, module in model.named_modules():
         path = tuple(name.split("."))
         if not name or isinstance(module, nn.Embedding):
@@ -59,9 +60,10 @@ def sites(model: Any) -> list[Site]:
         elif module in inside_head or any(part.isdigit() for part in path):
             continue
         elif len(path) == 1 and not is_backbone(module):
-            likely += [path] * any(p.shape[:1] == (classes,) for p in module.parameters())
-        elif isinstance(module, nn.Linear) and module.out_features == classes:
-            likely += [path] * (classes != getattr(config, "hidden_size", None))
+            if any(p.shape[:1] == (classes,) for p in module.parameters()):
+                likely.append(path)
+        elif isinstance(module, nn.Linear) and module.out_features == classes != width:
+            likely.append(path)
     return [Site(path, classes) for path in named + likely[::-1]]
 
 

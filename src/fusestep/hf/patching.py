@@ -61,7 +61,7 @@ def patch(model: Any, *, strict: bool = False, **loss_options: Any) -> Any:
             `z_loss`, `max_scratch_bytes`, `gemm_dtype`; and `logit_scale` and `softcap`, applied
             after the model's own.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
         >>> tokens = torch.arange(8)[None]
@@ -106,7 +106,7 @@ def _forget(lm: Any) -> None:
 def unpatch(model: Any) -> Any:
     """Undo `patch`. A model that is not patched is left alone.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
         >>> tokens = torch.arange(8)[None]
@@ -124,7 +124,7 @@ def status(model: Any) -> Status:
 
     It goes by the last training call; or, before the first, by a rehearsal without weights.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
         >>> status(model)
@@ -157,7 +157,7 @@ def loss_only(model: Any) -> Iterator[None]:
 
     Use it to measure a perplexity. It holds for this thread alone.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
         >>> tokens = torch.arange(8)[None]
@@ -184,7 +184,7 @@ def count_tokens(model: Any) -> Iterator[TokenCounts]:
 
     It gives an object with `correct`, `total` and `accuracy`. No logits are built for it.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1))
         >>> tokens = torch.arange(8)[None]

@@ -87,8 +87,9 @@ def cross_entropy(
 
         sample_weight * (-sum(weight * t * log_softmax(z)) + z_loss * logsumexp(z)^2)
 
-    Unlike torch's, the loss of 16-bit logits is float32, and a class whose target is 0 adds 0 even
-    if its logit is -inf.
+    It differs from torch's in three ways. Options after `weight` are keywords, and torch's
+    deprecated `size_average` and `reduce` are not among them. The loss of 16-bit logits is float32.
+    And a class whose target is 0 adds 0, even if its logit is -inf.
 
     Args:
         input: Logits of any rank and strides: float32, float64, bfloat16 or float16.
@@ -112,7 +113,7 @@ def cross_entropy(
     Returns:
         The loss; or `(loss, LossStats)` with `return_stats`.
 
-    Example:
+    Examples:
         >>> logits = torch.tensor([[1.0, 2.0, 3.0], [1.0, 0.0, -1.0]])
         >>> cross_entropy(logits, torch.tensor([2, -100]))
         tensor(0.4076)
@@ -131,7 +132,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
     `sample_weight` and `normalizer` usually change with each batch, so a call may override them.
 
-    Example:
+    Examples:
         >>> CrossEntropyLoss(dim=-1)(torch.zeros(2, 3, 4), torch.ones(2, 3).long())  # log 4
         tensor(1.3863)
     """

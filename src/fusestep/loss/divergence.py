@@ -162,7 +162,7 @@ def divergence(
     Returns:
         The loss, in float32 (float64 for float64); or `(loss, entropy)` with `return_entropy`.
 
-    Example:
+    Examples:
         >>> student, teacher = torch.tensor([[0.0, 0.0]]), torch.tensor([[0.0, -torch.inf]])
         >>> divergence(student, teacher), divergence(student, teacher, beta=0.5)
         (tensor(0.6931), tensor(0.2158))
@@ -256,7 +256,7 @@ def linear_divergence(
         max_scratch_bytes: As in `linear_cross_entropy`, for both heads together.
         gemm_dtype: As in `linear_cross_entropy`. None is the wider of the two heads' defaults.
 
-    Example:
+    Examples:
         >>> hidden, weight = torch.ones(3, 4), torch.eye(2, 4)
         >>> linear_divergence(hidden, weight, torch.ones(3, 1), torch.tensor([[0.0], [2.0]]))
         tensor(0.3278)

@@ -20,7 +20,7 @@ class Head(NamedTuple):
         logit_scale: As Cohere's models have.
         softcap: As Gemma's have. None leaves the tanh out.
 
-    Example:
+    Examples:
         >>> linear = torch.nn.Linear(4, 10)
         >>> Head(linear.weight, linear.bias, softcap=30.0).logit_scale
         1.0

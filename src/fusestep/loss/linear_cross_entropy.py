@@ -99,7 +99,7 @@ def linear_cross_entropy(
             wider operand's; but on a CPU, 16-bit ones widen to float32 unless they are bfloat16
             and the processor multiplies that in hardware.
 
-    Example:
+    Examples:
         >>> hidden, head = torch.ones(2, 4), torch.zeros(10, 4)
         >>> linear_cross_entropy(hidden, head, torch.tensor([3, -100]))
         tensor(2.3026)
@@ -164,7 +164,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
     `sample_weight` and `normalizer` usually change with each batch, so a call may override them.
 
-    Example:
+    Examples:
         >>> loss = LinearCrossEntropyLoss(in_features=8, num_classes=4)
         >>> loss(torch.zeros(3, 8), torch.tensor([0, 1, 2])).detach()  # log 4
         tensor(1.3863)

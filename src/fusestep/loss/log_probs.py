@@ -156,7 +156,7 @@ def log_probs(
             then that of the softmax over those alone, which must include the target.
         moments: Also give `mean_logit` and `log_sum_squares`, for one more read.
 
-    Example:
+    Examples:
         >>> logits = torch.tensor([[1.0, 2.0, 3.0], [1.0, 0.0, -1.0]])
         >>> scores = log_probs(logits, torch.tensor([2, -100]), ids=torch.tensor([[0, -1], [0, 1]]))
         >>> scores.log_prob, scores.entropy
@@ -202,7 +202,7 @@ def linear_log_probs(
         max_scratch_bytes: As in `linear_cross_entropy`.
         gemm_dtype: As in `linear_cross_entropy`.
 
-    Example:
+    Examples:
         >>> hidden, weight = torch.ones(2, 4), torch.zeros(10, 4)
         >>> linear_log_probs(hidden, weight, torch.tensor([3, -100])).log_prob
         tensor([-2.3026,  0.0000])

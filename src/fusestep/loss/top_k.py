@@ -29,7 +29,7 @@ class TopK(NamedTuple):
         log_probs: (..., K), normalised over the teacher's whole vocabulary. Those at padding are
             not used.
 
-    Example:
+    Examples:
         >>> import fusestep
         >>> teacher = TopK(torch.tensor([[2, -1]]), torch.tensor([[0.25, 0.0]]).log())
         >>> fusestep.divergence(torch.zeros(1, 4), teacher) < 1e-12
@@ -82,7 +82,7 @@ def linear_top_k(
         max_scratch_bytes: As in `linear_cross_entropy`.
         gemm_dtype: As in `linear_cross_entropy`.
 
-    Example:
+    Examples:
         >>> linear_top_k(torch.ones(1, 1), torch.tensor([[1.0], [3.0], [2.0]]), 2)
         TopK(ids=tensor([[1, 2]]), log_probs=tensor([[-0.4076, -1.4076]]))
     """

@@ -73,7 +73,7 @@ class Adam(FusedOptimizer):
         grad_norm: The last step's norm, unscaled and before clipping. None without `max_grad_norm`.
         step_skipped: A bool tensor: whether the last step was skipped for an overflow.
 
-    Example:
+    Examples:
         >>> weight = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
         >>> optimizer = Adam([weight], lr=0.5, max_grad_norm=1.0)
         >>> weight.grad = torch.tensor([3.0, -4.0], dtype=torch.bfloat16)
@@ -134,7 +134,7 @@ class Adam(FusedOptimizer):
 class AdamW(Adam):
     """`torch.optim.AdamW`: `Adam` with decoupled weight decay, w = w - lr * weight_decay * w.
 
-    Example:
+    Examples:
         >>> weight = torch.ones(2, requires_grad=True)
         >>> optimizer = AdamW([weight], lr=0.5, weight_decay=0.5)
         >>> weight.grad = torch.tensor([0.0, 1.0])

@@ -155,7 +155,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
                 refuses a loss that is multiplied by a 0-D float32 tensor and, if there is a process
                 group, any parameter that is not a DTensor over all the ranks.
 
-        Example:
+        Examples:
             >>> import fusestep
             >>> weight = torch.ones(2, requires_grad=True)
             >>> optimizer = fusestep.Adam([weight], lr=0.5)
@@ -222,7 +222,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         The moments are under torch's keys. All but the step have the parameter's shape and
         placements, and are float32 or wider. If no master is kept, "master" is the parameter.
 
-        Example:
+        Examples:
             >>> import fusestep
             >>> weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
             >>> optimizer = fusestep.Adam([weight], lr=1e-3, weight_update="split")
@@ -244,7 +244,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
 
         A split master is half in the parameter, so load the model's weights first.
 
-        Example:
+        Examples:
             >>> import fusestep
             >>> weight = torch.ones(64, 64, requires_grad=True)
             >>> optimizer = fusestep.Adam([weight])

@@ -167,7 +167,7 @@ def adam_optimizer(
         write_weights: Update `weights`, and `mixed_precision_weights` if given.
         write_delta: Store the change of the weights over `gradients`.
 
-    Example:
+    Examples:
         >>> w, m, v = np.ones(2, "f"), np.zeros(2, "f"), np.zeros(2, "f")
         >>> adam_optimizer(0.5, 1, w, np.array([3, -4], "f"), m, v).step_new, w.round(4).tolist()
         (2, [0.5, 1.5])

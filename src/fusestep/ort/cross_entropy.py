@@ -88,7 +88,7 @@ def softmax_cross_entropy(
     Classes are on the last axis, and `label` has `logit`'s shape. Z is the number of rows for
     "mean", and 1 for "sum".
 
-    Example:
+    Examples:
         >>> loss, log_prob = softmax_cross_entropy(torch.zeros(2, 4), torch.eye(2, 4))
         >>> loss, log_prob.shape
         (tensor(1.3863), torch.Size([2, 4]))
@@ -103,7 +103,7 @@ def softmax_cross_entropy_grad(
 
     `dY` has one element. `label` and the result have the shape of `log_prob`.
 
-    Example:
+    Examples:
         >>> _, log_prob = softmax_cross_entropy(torch.zeros(1, 2), torch.eye(1, 2))
         >>> softmax_cross_entropy_grad(1.0, log_prob, torch.eye(1, 2))
         tensor([[-0.5000,  0.5000]])
@@ -118,7 +118,7 @@ def sparse_softmax_cross_entropy(
 
     `label` and `weight` have one element a row. Z is sum(weight) for "mean", and 1 for "sum".
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> loss, log_prob = sparse_softmax_cross_entropy(np.zeros((2, 4), "f"), np.array([0, 3]))
         >>> print(f"{loss:.4f}", log_prob.shape)
@@ -139,7 +139,7 @@ def sparse_softmax_cross_entropy_grad(
 
     `dY` has one element, and `label` and `weight` one a row. The result has `log_prob`'s shape.
 
-    Example:
+    Examples:
         >>> _, log_prob = sparse_softmax_cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
         >>> sparse_softmax_cross_entropy_grad(1.0, log_prob, torch.tensor([0]))
         tensor([[-0.5000,  0.5000]])

@@ -19,7 +19,7 @@ class Session:
     Args:
         model: An `onnx.ModelProto` (which is not changed), its bytes, or a file's path.
 
-    Example:
+    Examples:
         >>> import onnx.parser
         >>> model = onnx.parser.parse_model('''
         ...     <ir_version: 8, opset_import: ["com.microsoft": 1]>

@@ -72,8 +72,8 @@ def _variables(options: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(options: Options) -> Options:
     variables = _variables(options._asdict())
-    stand_ins = {name: Options._field_defaults[name] for name in variables}
-    return options._replace(**stand_ins).checked()._replace(**variables)
+    defaults = {name: Options._field_defaults[name] for name in variables}
+    return options._replace(**defaults).checked()._replace(**variables)
 
 
 def _checks_of_variables(options: Options) -> Lines:
@@ -289,7 +289,7 @@ def to_torch(
     It gives the loss and gradient that Paddle gives with these options. A comment marks each place
     where that is not what `torch.nn.functional.cross_entropy` does.
 
-    Example:
+    Examples:
         >>> import torch
         >>> exec(to_torch(reduction="sum"), converted := {})
         >>> converted["cross_entropy"](torch.tensor([[0.0, -100.0]]), torch.tensor([1]))  # not 100

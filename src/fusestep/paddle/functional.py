@@ -22,7 +22,7 @@ from ..loss.rows.weights import label_weights, live_rows, reduced
 from .options import CPU_FLOOR, LOG_OF_ZERO, Options
 
 
-class _Rows(NamedTuple):
+class _Target(NamedTuple):
     """The target in the core's terms, and what Paddle makes of each row."""
 
     target: Tensor
@@ -83,10 +83,10 @@ def _require_in_range(labels: Tensor, classes: int, ignored: int | None, kind: t
 
 def _hard_rows(
     input: Tensor, label: Tensor, weight: Tensor | None, spec: LossSpec, k: int
-) -> _Rows:
+) -> _Target:
     short = row_shape(input.shape, spec.dim)
     labels = _indices(label, short, _with_one(input.shape, spec.dim)).reshape(short)
-    rows = _Rows(labels, spec._replace(ignore_index=k), label.shape, input.dtype)
+    rows = _Target(labels, spec._replace(ignore_index=k), label.shape, input.dtype)
     if weight is not None:
         # A vector's weight is 0-D, and in Paddle that does not widen the result.
         dtype = torch.promote_types(input.dtype, weight.dtype) if short else input.dtype
@@ -104,14 +104,14 @@ def _smoothed(label: Tensor, width: int, options: Options) -> Tensor:
 
 def _smoothed_index_rows(
     input: Tensor, labels: Tensor, weight: Tensor | None, spec: LossSpec, options: Options
-) -> _Rows:
+) -> _Target:
     """The smoothed one-hot rows hold just two values, so they need not be built."""
     classes, k = input.shape[-1], options.ignore_index
     levels = torch.tensor([0, 1], dtype=torch.float32, device="cpu")
     off, on = _smoothed(levels, classes, options).to(input.dtype).tolist()
     spec = spec._replace(target_scale=on - off, smoothing=off * classes)
     count = 1 if k < 0 else (on != k) + (classes - 1) * (off != k)
-    rows = _Rows(labels, spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count)
+    rows = _Target(labels, spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count)
     if weight is None:
         return rows
     wide = weight.to(working_dtype(weight.dtype))
@@ -121,7 +121,7 @@ def _smoothed_index_rows(
 
 def _soft_rows(
     input: Tensor, label: Tensor, weight: Tensor | None, spec: LossSpec, options: Options
-) -> _Rows:
+) -> _Target:
     """One-hot encoding, smoothing and class weights use the last axis, whatever `axis` is."""
     width = input.shape[-1]
     if options.smooths and label.ndim == input.ndim - 1:
@@ -144,7 +144,9 @@ def _soft_rows(
 
     k = options.ignore_index
     count = (label != k).sum(spec.dim) if k >= 0 and options.reduction == "mean" else 1
-    rows = _Rows(label.detach(), spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count)
+    rows = _Target(
+        label.detach(), spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count
+    )
     if weight is None:
         return rows
     if width != len(weight):
@@ -165,7 +167,7 @@ def _log_of_probability(p: Tensor) -> Tensor:
     return log
 
 
-def _losses_without_softmax(input: Tensor, rows: _Rows) -> Tensor:
+def _losses_without_softmax(input: Tensor, rows: _Target) -> Tensor:
     p, axis = input.to(working_dtype(input.dtype)), rows.spec.dim
     if rows.target.is_floating_point():
         return -(rows.target * _log_of_probability(p)).sum(axis)
@@ -236,7 +238,7 @@ def cross_entropy(
         target: Paddle's other name for `label`.
         emulate: "cpu" or "gpu", whose kernels differ in Paddle. None follows `input`'s device.
 
-    Example:
+    Examples:
         >>> logits = torch.tensor([[1.0, 2.0, 3.0], [1.0, 0.0, -1.0]])
         >>> cross_entropy(logits, torch.tensor([2, -100]))  # the ignored row counts in the mean
         tensor(0.2038)
@@ -267,7 +269,7 @@ def softmax_with_cross_entropy(
     The loss is -sum(label * log_softmax(logits)) along `axis`. A hard `label` has the loss's shape.
     The softmax that `return_softmax` adds is differentiable; in Paddle, trying that crashes.
 
-    Example:
+    Examples:
         >>> softmax_with_cross_entropy(torch.zeros(1, 4), torch.tensor([[3]]))  # log 4
         tensor([[1.3863]])
     """

@@ -13,7 +13,7 @@ class CrossEntropyLoss(torch.nn.Module):
 
     Each option is an attribute. `weight` moves with the module, and is not in its `state_dict`.
 
-    Example:
+    Examples:
         >>> loss = CrossEntropyLoss(ignore_index=0)
         >>> loss(torch.tensor([[1.0, 2.0, 3.0], [1.0, 0.0, -1.0]]), torch.tensor([2, 0]))
         tensor(0.4076)

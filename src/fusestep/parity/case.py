@@ -69,7 +69,7 @@ def _summary(error: Exception) -> str:
 def run_case(call: Call, settings: Settings) -> Outcome:
     random = generator_for(call, settings.seed)
     try:
-        arrays = draw(call, random, settings.spreads)
+        arrays = draw(call, random, settings.logit_ranges)
     except (ValueError, TypeError, OverflowError) as error:
         return Outcome(Verdict.INPUT_ERROR, _summary(error))
     upstream_seed = random.integers(2**63)

@@ -37,13 +37,13 @@ def _distribution(random: np.random.Generator, shape: tuple[int, ...], axis: int
 
 
 def draw(
-    call: Call, random: np.random.Generator, spreads: tuple[float, ...]
+    call: Call, random: np.random.Generator, logit_ranges: tuple[float, ...]
 ) -> dict[str, np.ndarray]:
     shape, label = call.tensors["input"].shape, call.tensors["label"]
     axis = _option(call, "axis", -1) % max(len(shape), 1)
     smooths = _option(call, "label_smoothing", 0.0) > 0
     if _option(call, "use_softmax", True):
-        widths = _in_turn(random, spreads, _one_a_row(shape, axis))
+        widths = _in_turn(random, logit_ranges, _one_a_row(shape, axis))
         arrays = {"input": random.uniform(-1, 1, shape) * widths}
     else:
         arrays = {"input": _distribution(random, shape, axis)}

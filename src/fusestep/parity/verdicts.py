@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     max_elements: int = 10**7
     timeout: float = 120.0  # seconds a line
     # A row's logits are uniform within one of these: flat, sharp, or past Paddle's CPU floor.
-    spreads: tuple[float, ...] = (0.6, 6.0, 50.0)
+    logit_ranges: tuple[float, ...] = (0.6, 6.0, 50.0)
     convert: Callable[[Call], str] = Call.source
 
     def deciding(self) -> dict[str, object]:

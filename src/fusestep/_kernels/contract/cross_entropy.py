@@ -58,9 +58,9 @@ class LossInputs(NamedTuple):
 class LossOutputs(NamedTuple):
     loss: Tensor  # working dtype; 0-D, or the rows' shape for reduction "none"
     # (3, rows), defined for rows that are not ignored (for all of them, if stats were asked for):
-    #   top     max(z). Without stats or a floor it may be up to 0.5 lower, if rest is 1 or more
-    #   rest    sum(exp(z - top)) - 1, kept apart from the 1 so that confident rows stay accurate
-    #   spread  sum(q) without an index target's own term; defined if it can differ from 0
+    #   top        max(z). Without stats or a floor it may be up to 0.5 lower, if the next is >= 1
+    #   sumexp_m1  sum(exp(z - top)) - 1. Without the 1, confident rows stay accurate
+    #   soft_mass  sum(q) without an index target's own term; defined if it can differ from 0
     saved: Tensor
     divisor: Tensor | None = None  # 0-D, for a mean
     entropy: Tensor | None = None
@@ -69,11 +69,13 @@ class LossOutputs(NamedTuple):
 
 
 class ExtraGradient(NamedTuple):
-    """Adds p * (level + tilt * (z - max(z))) to dz, for an index target with no smoothing.
+    """Adds p * (extra_intercept + extra_slope * (z - max(z))) to dz.
+
+    It is for an index target with no smoothing.
 
     The gradients of logsumexp and of the entropy have that form. Both hold a number a row,
     contiguous and in the working dtype.
     """
 
-    level: Tensor
-    tilt: Tensor | None = None
+    extra_intercept: Tensor
+    extra_slope: Tensor | None = None

@@ -25,8 +25,8 @@ class DivergenceSpec(NamedTuple):
     Each is S or T times a function of log(S / T), and that comes from the logits' difference.
     The log ratios of a row share a rounding error, which sum(S - T) measures and removes.
 
-    The student's y has the gradient gradient_scale * (pull - S * sum(pull)), where pull is S - T if
-    beta is 0, S * log(S / T) if beta is 1, and otherwise S * log(S / M).
+    The student's y has the gradient gradient_scale * (grad_term - S * sum(grad_term)). A class's
+    grad_term is S - T if beta is 0, S * log(S / T) if beta is 1, and otherwise S * log(S / M).
     """
 
     beta: float
@@ -49,15 +49,15 @@ class DivergenceSpec(NamedTuple):
 
 
 class DivergenceRow(NamedTuple):
-    """What forward saves, as the rows of one tensor. `top` and `rest` are as in `LossOutputs`."""
+    """What forward saves, as the rows of one tensor. `LossOutputs` explains the first four."""
 
     student_top: Any  # of y
     teacher_top: Any
-    student_rest: Any
-    teacher_rest: Any
-    shift: Any  # log(1 + student_rest) - log(1 + teacher_rest)
-    pull: Any  # its sum
-    pull_below: Any  # the same without the student's top classes, which a confident row needs
+    student_sumexp_m1: Any
+    teacher_sumexp_m1: Any
+    shift: Any  # log(1 + student_sumexp_m1) - log(1 + teacher_sumexp_m1)
+    grad_term: Any  # its sum
+    grad_term_below: Any  # the same without the student's top classes, which a confident row needs
 
 
 class DivergenceOutputs(NamedTuple):

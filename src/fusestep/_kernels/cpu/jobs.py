@@ -14,7 +14,7 @@ class LossVariant(NamedTuple):
     lanes: int  # several registers' worth, which hides the latency of exp
     width: int  # the classes of one row that a vector holds; the other lanes hold other rows
     strided: bool  # no two lanes are adjacent in memory
-    spread: bool  # q can be nonzero away from a label
+    soft_target: bool  # q can be nonzero away from a label
     class_weight: bool  # and is weighted there
     scaled: bool
     softcap: bool
@@ -22,8 +22,8 @@ class LossVariant(NamedTuple):
     stats: bool  # forward
     log_prob: bool  # forward writes L; backward starts from it
     streaming: bool  # the output is aligned, and too large to stay in cache
-    level: bool = False  # backward has these parts of an `ExtraGradient`
-    tilt: bool = False
+    extra_intercept: bool = False  # backward has these parts of an `ExtraGradient`
+    extra_slope: bool = False
 
     @property
     def dense(self) -> bool:
@@ -48,8 +48,8 @@ class LossAddresses(NamedTuple):
     entropy: int
     argmax: int
     normalizer: int
-    level: int
-    tilt: int
+    extra_intercept: int
+    extra_slope: int
 
 
 class LossSettings(NamedTuple):

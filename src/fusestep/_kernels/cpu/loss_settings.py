@@ -61,7 +61,7 @@ def _streams(call: Call, lanes: int, width: int, strided: bool) -> bool:
 
 def variant_for(call: Call) -> LossVariant:
     spec = call.spec
-    spread = call.dense or spec.smoothing != 0
+    soft_target = call.dense or spec.smoothing != 0
     lanes, width, strided = _vector_shape(call)
     long_rows = width > 1 and not strided and call.layout.classes >= SHORTEST_DOUBLED_ROW
     if long_rows and instruction_set().startswith("AVX-512"):
@@ -72,16 +72,16 @@ def variant_for(call: Call) -> LossVariant:
         lanes,
         width,
         strided,
-        spread=spread,
-        class_weight=spread and call.task.class_weight,
+        soft_target=soft_target,
+        class_weight=soft_target and call.task.class_weight,
         scaled=spec.logit_scale != 1 or spec.softcap is not None,
         softcap=spec.softcap is not None,
         floor=spec.floor is not None,
         stats=call.task.stats,
         log_prob=call.task.log_prob,
         streaming=_streams(call, lanes, width, strided),
-        level=call.task.level,
-        tilt=call.task.tilt,
+        extra_intercept=call.task.extra_intercept,
+        extra_slope=call.task.extra_slope,
     )
 
 

@@ -13,7 +13,7 @@ from .loss_terms import (
     floored,
     make_terms,
     read_labels,
-    spread,
+    soft_part,
     transform,
 )
 from .maths import UNDERFLOW, divide, exp, expm1, fma, log1p
@@ -26,8 +26,8 @@ class Upstream(NamedTuple):
     gradient: Any
     step: int  # from one row's gradient to the next
     divisor: Any
-    level: Any  # of an `ExtraGradient`
-    tilt: Any
+    extra_intercept: Any  # of an `ExtraGradient`
+    extra_slope: Any
 
 
 class _Row(NamedTuple):
@@ -40,8 +40,8 @@ class _Row(NamedTuple):
     per_exp: tensor  # (m + the z-loss's slope) / sum(exp(z - top))
     excess: tensor  # per_exp - m
     factor: tensor
-    level: tensor  # per exp(z - top)
-    tilt: tensor
+    extra_intercept: tensor  # per exp(z - top)
+    extra_slope: tensor
 
 
 @triton.jit
@@ -53,8 +53,8 @@ def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
     e = exp(depth)
     grad = row.per_exp * e - own
     shortfall = (row.own - own) + row.others  # m - q
-    if F.spread:
-        q = spread(columns, terms, F)
+    if F.soft_target:
+        q = soft_part(columns, terms, F)
         grad, shortfall = grad - q, (row.own - own) + (row.others - q)
     # Where p is close to 1 that cancels, so there the gradient is built from p - 1.
     if F.from_log_prob:
@@ -62,10 +62,10 @@ def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
     else:
         grad = tl.where((depth == 0) & row.confident, row.excess + shortfall, grad)
     grad *= row.factor
-    if F.tilt:
-        grad = fma(e, fma(row.tilt, tl.maximum(depth, UNDERFLOW), row.level), grad)
-    elif F.level:
-        grad = fma(e, row.level, grad)
+    if F.extra_slope:
+        grad = fma(e, fma(row.extra_slope, tl.maximum(depth, UNDERFLOW), row.extra_intercept), grad)
+    elif F.extra_intercept:
+        grad = fma(e, row.extra_intercept, grad)
     return tl.where(row.live, grad * slope, 0.0)
 
 
@@ -92,32 +92,48 @@ def backward_kernel(
     labels = read_labels(inputs, rows, shape.classes, numbering, REAL, F)
     live, zero = labels.live, tl.full((TILE.rows, 1), 0, REAL)
 
-    top, rest, others = zero, zero, zero
+    top, sumexp_m1, others = zero, zero, zero
     if not F.from_log_prob:
         saved, count = upstream.saved + rows.number, shape.rows
         top = tl.load(saved, rows.exists, 0.0)
-        rest = tl.load(saved + count, rows.exists, 0.0)
+        sumexp_m1 = tl.load(saved + count, rows.exists, 0.0)
         others = tl.load(saved + count + count, rows.exists, 0.0)
     own = terms.target_scale * labels.weight
     if F.unit_mass:
         others = 1.0 - own
     z_loss_slope = zero
     if F.z_loss:
-        z_loss_slope = tl.full((), 2 * z_loss, REAL) * (top + log1p(rest))
-    per_exp = divide(others + own + z_loss_slope, 1.0 + rest)
-    excess = divide(z_loss_slope - (others + own) * rest, 1.0 + rest)
+        z_loss_slope = tl.full((), 2 * z_loss, REAL) * (top + log1p(sumexp_m1))
+    per_exp = divide(others + own + z_loss_slope, 1.0 + sumexp_m1)
+    excess = divide(z_loss_slope - (others + own) * sumexp_m1, 1.0 + sumexp_m1)
     factor = tl.load(upstream.gradient + rows.number * upstream.step, rows.exists, 0.0)
     factor *= factor_or_one(inputs.row_weight, rows.number, rows.exists, REAL)
     factor *= tl.full((), scale * cap, REAL)
     if upstream.divisor is not None:
         factor = divide(factor, zero + tl.load(upstream.divisor))
     label = labels.column if TILE.long_offsets else labels.column.to(tl.int32)
-    level, tilt, share = zero, zero, divide(zero + tl.full((), scale * cap, REAL), 1.0 + rest)
-    if F.level:
-        level = tl.load(upstream.level + rows.number, rows.exists, 0.0) * share
-    if F.tilt:
-        tilt = tl.load(upstream.tilt + rows.number, rows.exists, 0.0) * share
-    row = _Row(live, label, top, rest < 0.5, own, others, per_exp, excess, factor, level, tilt)
+    extra_intercept, extra_slope, share = (
+        zero,
+        zero,
+        divide(zero + tl.full((), scale * cap, REAL), 1.0 + sumexp_m1),
+    )
+    if F.extra_intercept:
+        extra_intercept = tl.load(upstream.extra_intercept + rows.number, rows.exists, 0.0) * share
+    if F.extra_slope:
+        extra_slope = tl.load(upstream.extra_slope + rows.number, rows.exists, 0.0) * share
+    row = _Row(
+        live,
+        label,
+        top,
+        sumexp_m1 < 0.5,
+        own,
+        others,
+        per_exp,
+        excess,
+        factor,
+        extra_intercept,
+        extra_slope,
+    )
 
     # A mask that differs along a vector would break it up.
     wanted = live if TILE.vector_rows == 1 else rows.exists

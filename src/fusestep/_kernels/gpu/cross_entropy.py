@@ -14,12 +14,12 @@ from .tiles import tiling_for
 
 def prepare(call: Call) -> Launcher:
     spec, task, classes = call.spec, call.task, call.layout.classes
-    cap, spread = spec.softcap or 1.0, call.dense or spec.smoothing != 0
-    tiling = tiling_for(call, weighted=spread and task.class_weight)
+    cap, soft_target = spec.softcap or 1.0, call.dense or spec.smoothing != 0
+    tiling = tiling_for(call, weighted=soft_target and task.class_weight)
     formula = Formula(
         dense=call.dense,
-        spread=spread,
-        weighted=spread and task.class_weight,
+        soft_target=soft_target,
+        weighted=soft_target and task.class_weight,
         scaled=spec.logit_scale != cap,
         softcap=spec.softcap is not None,
         z_loss=spec.z_loss != 0,
@@ -28,8 +28,8 @@ def prepare(call: Call) -> Launcher:
         stats=task.stats,
         one_tile=tiling.tile.packed != 0,
         from_log_prob=task.backward and task.log_prob,
-        level=task.level,
-        tilt=task.tilt,
+        extra_intercept=task.extra_intercept,
+        extra_slope=task.extra_slope,
     )
     numbering = Numbering(spec.ignore_index, spec.first_class, spec.total_classes or classes)
     numbers = (
@@ -59,7 +59,7 @@ def prepare(call: Call) -> Launcher:
         if task.log_prob and not call.dense:  # no forward has seen these labels
             bad = bad_labels(inputs.target, spec.total_classes or classes, spec.ignore_index)
             assert_on_device(~bad.any())
-        extra = operands.level, operands.tilt
+        extra = operands.extra_intercept, operands.extra_slope
         upstream = Upstream(
             operands.saved, operands.loss, int(task.per_row), operands.divisor, *extra
         )

@@ -53,14 +53,16 @@ def _absorb(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) 
 @triton.jit
 def _add_terms(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) -> tl.tuple:
     sides, origin, shares = context
-    divergence, difference, pull, pull_below = state
+    divergence, difference, grad_term, grad_term_below = state
     own, other = _both(sides, columns, F)
     terms = class_terms(own, other, origin, shares, F)
     return (
         fma(terms.larger, terms.divergence, divergence),
         fma(terms.larger, terms.difference, difference),
-        fma(terms.larger, terms.pull, pull),
-        tl.where(terms.at_top, pull_below, fma(terms.larger, terms.pull, pull_below)),
+        fma(terms.larger, terms.grad_term, grad_term),
+        tl.where(
+            terms.at_top, grad_term_below, fma(terms.larger, terms.grad_term, grad_term_below)
+        ),
     )
 
 
@@ -94,11 +96,13 @@ def divergence_forward_kernel(
     if not F.one_tile:
         own, other = softmax.based_on_top(own, sharp), softmax.based_on_top(other, sharp)
     student, teacher = softmax.join(own, sharp, TILE), softmax.join(other, sharp, TILE)
-    log_sum = log1p(student.rest)
-    entropy = log_sum + student.own_gap * shares.sharpness / (1.0 + student.rest)
+    log_sum = log1p(student.sumexp_m1)
+    entropy = log_sum + student.own_gap * shares.sharpness / (1.0 + student.sumexp_m1)
     tl.store(results.entropy + rows.number, tl.where(live, entropy, 0.0), rows.exists)
-    shift = log_sum - log1p(teacher.rest)
-    row = DivergenceRow(student.top, teacher.top, student.rest, teacher.rest, shift, shift, shift)
+    shift = log_sum - log1p(teacher.sumexp_m1)
+    row = DivergenceRow(
+        student.top, teacher.top, student.sumexp_m1, teacher.sumexp_m1, shift, shift, shift
+    )
 
     zero = tl.full((TILE.rows, TILE.classes), 0, REAL)
     context = sides, origin_of(row), shares
@@ -110,9 +114,15 @@ def divergence_forward_kernel(
     tl.store(
         results.divergence + rows.number, tl.where(~live | (value < 0), 0.0, value), rows.exists
     )
-    pull, pull_below = softmax.total(sums[2], TILE), softmax.total(sums[3], TILE)
+    grad_term, grad_term_below = softmax.total(sums[2], TILE), softmax.total(sums[3], TILE)
     row = DivergenceRow(
-        student.top, teacher.top, student.rest, teacher.rest, shift, pull, pull_below
+        student.top,
+        teacher.top,
+        student.sumexp_m1,
+        teacher.sumexp_m1,
+        shift,
+        grad_term,
+        grad_term_below,
     )
     at = results.saved + rows.number
     for which in tl.static_range(SAVED):
@@ -123,13 +133,15 @@ def divergence_forward_kernel(
 @triton.jit
 def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
     sides, origin, shares, weights = context
-    live, factor, pull, miss, pull_beside_top = weights
+    live, factor, grad_term, miss, grad_term_beside_top = weights
     own, _, slope = scale_and_cap(columns.logits, sides[0], F.scaled, F.softcap)
     other, _, _ = scale_and_cap(columns.target, sides[1], F.teacher_scaled, F.teacher_softcap)
     terms = class_terms(own, other, origin, shares, F)
     # At the top of a confident row, pull - S * sum(pull) would cancel.
-    direct = tl.where(terms.at_top, terms.pull * miss, terms.pull)
-    grad = fma(terms.student * -1.0, tl.where(terms.at_top, pull_beside_top, pull), direct)
+    direct = tl.where(terms.at_top, terms.grad_term * miss, terms.grad_term)
+    grad = fma(
+        terms.student * -1.0, tl.where(terms.at_top, grad_term_beside_top, grad_term), direct
+    )
     return tl.where(live, grad * terms.larger * slope * factor, 0.0)
 
 
@@ -164,8 +176,14 @@ def divergence_backward_kernel(
     row = DivergenceRow(*numbers)
 
     factor = tl.load(upstream + rows.number, rows.exists, 0.0) * tl.full((), gradient_scale, REAL)
-    confident = row.student_rest < 0.5
-    miss = tl.where(confident, divide(row.student_rest, 1.0 + row.student_rest), 1.0)
-    weights = live, factor, row.pull, miss, tl.where(confident, row.pull_below, row.pull)
+    confident = row.student_sumexp_m1 < 0.5
+    miss = tl.where(confident, divide(row.student_sumexp_m1, 1.0 + row.student_sumexp_m1), 1.0)
+    weights = (
+        live,
+        factor,
+        row.grad_term,
+        miss,
+        tl.where(confident, row.grad_term_below, row.grad_term),
+    )
     context = sides, origin_of(row), _shares(beta, sharpness, REAL), weights
     fill(_gradient, context, view, first, stop, F, TILE)

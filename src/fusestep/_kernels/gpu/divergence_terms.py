@@ -46,7 +46,7 @@ class Origin(NamedTuple):
 class ClassTerms(NamedTuple):
     larger: tensor  # max(S, T), which is the unit of the next four
     divergence: tensor
-    pull: tensor
+    grad_term: tensor
     difference: tensor  # S - T
     student: tensor  # S
     at_top: tensor  # of the student
@@ -65,7 +65,10 @@ def _exact_difference(a: tensor, b: tensor) -> tuple[tensor, tensor]:
 def origin_of(row: DivergenceRow) -> Origin:
     gap, lost = _exact_difference(row.student_top, row.teacher_top)
     one = tl.full(gap.shape, 1, gap.dtype)
-    student, teacher = divide(one, one + row.student_rest), divide(one, one + row.teacher_rest)
+    student, teacher = (
+        divide(one, one + row.student_sumexp_m1),
+        divide(one, one + row.teacher_sumexp_m1),
+    )
     return Origin(row.student_top, row.teacher_top, gap, lost, student, teacher, row.shift)
 
 
@@ -85,8 +88,8 @@ def _mixed(shares: Shares, leads: tensor, u: tensor, e: tensor, less_one: tensor
     near = s > -1 / 3
     log_smaller = tl.where(near, fma(s, 2.0, tail), u - log_mixture)
     minor_gap = tl.where(near, fma(short, s, e * tail), fma(e, log_smaller, short * -1.0))
-    pull = tl.where(leads, log_mixture * -1.0, e * log_smaller)
-    return fma(major, major_gap, minor * minor_gap), pull
+    grad_term = tl.where(leads, log_mixture * -1.0, e * log_smaller)
+    return fma(major, major_gap, minor * minor_gap), grad_term
 
 
 @triton.jit
@@ -110,9 +113,9 @@ def class_terms(
     difference = tl.where(leads, less_one * -1.0, less_one)
     above = fma(unbounded, less_one, below * -1.0)
     if F.forward:
-        term, pull = tl.where(leads, below, above), difference
+        term, grad_term = tl.where(leads, below, above), difference
     elif F.reverse:
-        term, pull = tl.where(leads, above, below), tl.where(leads, unbounded * -1.0, e * u)
+        term, grad_term = tl.where(leads, above, below), tl.where(leads, unbounded * -1.0, e * u)
     else:
-        term, pull = _mixed(shares, leads, u, e, less_one)
-    return ClassTerms(larger, term, pull, difference, tl.where(leads, 1.0, e), depth == 0)
+        term, grad_term = _mixed(shares, leads, u, e, less_one)
+    return ClassTerms(larger, term, grad_term, difference, tl.where(leads, 1.0, e), depth == 0)

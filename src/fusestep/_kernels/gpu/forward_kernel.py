@@ -15,7 +15,7 @@ from .loss_terms import (
     floored,
     make_terms,
     read_labels,
-    spread,
+    soft_part,
     transform,
 )
 from .maths import INF, column_sums, log1p
@@ -50,8 +50,8 @@ def _absorb(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) 
         z = tl.where(columns.in_row, z, -INF)
     q = None
     if F.dense:
-        q = spread(columns, terms, F)
-    elif F.spread:  # but for a factor, which can wait
+        q = soft_part(columns, terms, F)
+    elif F.soft_target:  # but for a factor, which can wait
         q = (columns.class_weight if F.weighted else columns.in_row).to(z.dtype)
     lanes = softmax.single(z, q) if F.one_tile else softmax.absorb(lanes, z, q, 1.0, F.stats)
     if F.stats:  # without the softcap, which would round distinct logits to a tie
@@ -111,15 +111,15 @@ def forward_kernel(
     lanes, peak, peak_column = fold(_absorb, state, (terms, origin), view, stop, F, TILE)
     if not F.one_tile and (F.stats or F.floor is not None):  # others can do with any base
         lanes = softmax.based_on_top(lanes, 1.0)
-    top, rest, mass, target_gap, own_gap, _ = softmax.join(lanes, 1.0, TILE)
+    top, sumexp_m1, mass, target_gap, own_gap, _ = softmax.join(lanes, 1.0, TILE)
     if F.floor is not None:
         top = origin
     if not F.dense:
         mass = mass if F.weighted else shape.classes
         mass, target_gap = mass * terms.target_shift, target_gap * terms.target_shift
 
-    log_sum = log1p(rest)
-    loss = mass * log_sum + target_gap if F.spread else 0.0
+    log_sum = log1p(sumexp_m1)
+    loss = mass * log_sum + target_gap if F.soft_target else 0.0
     weight = factor_or_one(inputs.row_weight, rows.number, rows.exists, REAL)
     share = weight
     if not F.dense:
@@ -133,12 +133,12 @@ def forward_kernel(
 
     saved, count = results.saved + rows.number, shape.rows
     tl.store(saved, tl.where(view.wanted, top, 0.0), rows.exists)
-    tl.store(saved + count, tl.where(view.wanted, rest, 0.0), rows.exists)
+    tl.store(saved + count, tl.where(view.wanted, sumexp_m1, 0.0), rows.exists)
     tl.store(saved + count + count, tl.where(view.wanted, mass, 0.0), rows.exists)
     if results.losses is not None:
         tl.store(results.losses + rows.number, loss, rows.exists)
     if F.stats:
-        tl.store(results.entropy + rows.number, log_sum + own_gap / (1.0 + rest), rows.exists)
+        tl.store(results.entropy + rows.number, log_sum + own_gap / (1.0 + sumexp_m1), rows.exists)
         peak_column = tl.where(peak == softmax.greatest(peak, TILE), peak_column, last)
         tl.store(results.argmax + rows.number, -softmax.greatest(-peak_column, TILE), rows.exists)
     partials = results.partials + tl.program_id(0).to(tl.int64) * PARTIALS

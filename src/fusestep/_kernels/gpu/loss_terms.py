@@ -16,7 +16,7 @@ class Formula(NamedTuple):
     """Which terms there are. Fixed at compile time."""
 
     dense: bool
-    spread: bool  # q has more than an index target's own term
+    soft_target: bool  # q has more than an index target's own term
     weighted: bool  # and those have class weights
     scaled: bool
     softcap: bool
@@ -26,8 +26,8 @@ class Formula(NamedTuple):
     stats: bool
     one_tile: bool  # a row is no wider
     from_log_prob: bool  # backward is given L in place of the logits
-    level: bool  # and these parts of an `ExtraGradient`
-    tilt: bool
+    extra_intercept: bool  # and these parts of an `ExtraGradient`
+    extra_slope: bool
 
 
 class Numbering(NamedTuple):
@@ -128,7 +128,7 @@ def floored(depth: tensor, F: constexpr) -> tensor:
 
 
 @triton.jit
-def spread(columns: Columns, terms: Terms, F: constexpr) -> tensor:
+def soft_part(columns: Columns, terms: Terms, F: constexpr) -> tensor:
     """q, but for an index target's own term. It is 0 outside the row."""
     q = terms.target_shift
     if F.dense:

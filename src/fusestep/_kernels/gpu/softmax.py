@@ -23,7 +23,7 @@ class Softmax(NamedTuple):
     """With gap = base - z. Functions take a `sharpness` of 1 / temperature."""
 
     base: tensor  # at most the headroom below max(z), and equal to it in a confident row
-    rest: tensor  # sum(exp(-sharpness * gap)) - 1, which keeps its relative accuracy near 0
+    sumexp_m1: tensor  # sum(exp(-sharpness * gap)) - 1, which keeps its relative accuracy near 0
     mass: tensor  # sum(q)
     target_gap: tensor  # sum(q * gap)
     own_gap: tensor  # sum(exp(-sharpness * gap) * gap)
@@ -47,7 +47,7 @@ def times(weight: tensor, gap: tensor) -> tensor:
 def absorb(
     lanes: Softmax, z: tensor, q: tensor | None, sharpness: tensor, ENTROPY: constexpr
 ) -> Softmax:
-    base, rest, mass, target_gap, own_gap, top = lanes
+    base, sumexp_m1, mass, target_gap, own_gap, top = lanes
     gap = base - z
     rose = gap < -HEADROOM / sharpness
     distance = tl.where(rose, gap * -1.0, gap)  # from the new base, of what is not that
@@ -60,20 +60,22 @@ def absorb(
         mass = tl.where(rose, mass + q, fma(q, 1.0, mass))
     shrink = tl.where(rose, e, 1.0)
     if ENTROPY:
-        own_gap = fma(own_gap, shrink, times(tl.where(rose, fma(rest, e, e), e), distance))
-    rest = fma(rest, shrink, e)
-    return Softmax(tl.where(rose, z, base), rest, mass, target_gap, own_gap, tl.maximum(top, z))
+        own_gap = fma(own_gap, shrink, times(tl.where(rose, fma(sumexp_m1, e, e), e), distance))
+    sumexp_m1 = fma(sumexp_m1, shrink, e)
+    return Softmax(
+        tl.where(rose, z, base), sumexp_m1, mass, target_gap, own_gap, tl.maximum(top, z)
+    )
 
 
 @triton.jit
 def based_on_top(lanes: Softmax, sharpness: tensor) -> Softmax:
     """The same sums, relative to each lane's maximum."""
-    base, rest, mass, target_gap, own_gap, top = lanes
+    base, sumexp_m1, mass, target_gap, own_gap, top = lanes
     lift = top - base
     term = exp(lift * sharpness)  # the very one that the maximum added
-    own_gap = divide(fma(rest + 1.0, lift, own_gap), term)
-    rest = tl.where(lift == 0, rest, divide((rest - term) + 1.0, term))
-    return Softmax(top, rest, mass, fma(mass, lift, target_gap), own_gap, top)
+    own_gap = divide(fma(sumexp_m1 + 1.0, lift, own_gap), term)
+    sumexp_m1 = tl.where(lift == 0, sumexp_m1, divide((sumexp_m1 - term) + 1.0, term))
+    return Softmax(top, sumexp_m1, mass, fma(mass, lift, target_gap), own_gap, top)
 
 
 @triton.jit
@@ -118,18 +120,18 @@ def total(x: tensor, TILE: constexpr) -> tensor:
 
 @triton.jit
 def join(lanes: Softmax, sharpness: tensor, TILE: constexpr) -> Softmax:
-    """Of each whole row. A row of -inf, or one that holds +inf, gets a `rest` of NaN."""
-    base, rest, mass, target_gap, own_gap, _ = lanes
+    """Of each whole row. A row of -inf, or one that holds +inf, gets a `sumexp_m1` of NaN."""
+    base, sumexp_m1, mass, target_gap, own_gap, _ = lanes
     if TILE.classes > 1:
         base = greatest(lanes.base, TILE)
         gap = base - lanes.base
         e = exp(gap * (sharpness * -1.0))
-        term = fma(rest, e, e)
+        term = fma(sumexp_m1, e, e)
         ties = total((gap == 0).to(tl.int32), TILE) - 1
-        rest = total(tl.where(gap == 0, rest, term), TILE) + ties
+        sumexp_m1 = total(tl.where(gap == 0, sumexp_m1, term), TILE) + ties
         target_gap = total(target_gap + times(mass, gap), TILE)
         own_gap = total(own_gap * e + times(term, gap), TILE)
         mass = total(mass, TILE)
-    base = tl.where(rest < 0, -INF, base)
-    rest = tl.where(tl.abs(base) == INF, float("nan"), rest)
-    return Softmax(base, rest, mass, target_gap, own_gap, base)
+    base = tl.where(sumexp_m1 < 0, -INF, base)
+    sumexp_m1 = tl.where(tl.abs(base) == INF, float("nan"), sumexp_m1)
+    return Softmax(base, sumexp_m1, mass, target_gap, own_gap, base)

@@ -16,7 +16,7 @@ from .sums import sum_all, sum_last
 
 
 class _Target(NamedTuple):
-    spread: Tensor  # q, but for
+    soft_part: Tensor  # q, but for
     own: Tensor  # an index target's own term
     live: Tensor
     weight: Tensor  # r
@@ -69,13 +69,13 @@ def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
     labels = inputs.target.reshape(rows)
     is_label = torch.arange(classes, device=z.device) + spec.first_class == labels
     one_hot = c * (is_label & live).to(z.dtype)
-    spread = (c * spec.target_shift(classes) * ones).expand(z.shape)
+    soft_part = (c * spec.target_shift(classes) * ones).expand(z.shape)
     share = torch.where(live, weight * sum_last(one_hot), 0)
-    return _Target(spread, spec.target_scale * one_hot, live, weight, share)
+    return _Target(soft_part, spec.target_scale * one_hot, live, weight, share)
 
 
 def _row_losses(softmax: Softmax, target: _Target, spec: LossSpec) -> Tensor:
-    q = target.spread + target.own
+    q = target.soft_part + target.own
     losses = -sum_last(times(q, softmax.log_prob))
     if spec.z_loss:
         losses = losses + spec.z_loss * softmax.logsumexp.square()
@@ -126,9 +126,11 @@ def loss_forward(
     for index in slices:
         out = None if log_probs is None else slices.of_logits(log_probs, index)
         results.append(_forward_rows(slices.inputs(index), spec, stats, out))
-    losses, shares, top, rest, spread, *found_stats = map(slices.joined, zip(*results, strict=True))
+    losses, shares, top, sumexp_m1, soft_mass, *found_stats = map(
+        slices.joined, zip(*results, strict=True)
+    )
     loss, divisor = _reduce(losses, shares, spec, normalizer)
-    saved = torch.stack([x.reshape(-1) for x in (top, rest, spread)])
+    saved = torch.stack([x.reshape(-1) for x in (top, sumexp_m1, soft_mass)])
     entropy, argmax = found_stats if stats else (None, None)
     return LossOutputs(loss, saved, divisor, entropy, argmax, log_probs)
 
@@ -141,7 +143,7 @@ def _forward_rows(
     if log_probs is not None:
         log_probs.copy_(softmax.log_prob)
     results = [_row_losses(softmax, target, spec), target.share]
-    results += softmax.top, softmax.rest, sum_last(target.spread)
+    results += softmax.top, softmax.sumexp_m1, sum_last(target.soft_part)
     if stats:
         # A softcap keeps the order, but would round distinct logits to a tie.
         uncapped = transformed(_widened(inputs), spec._replace(softcap=None))
@@ -177,27 +179,27 @@ def loss_backward(
 def _backward_rows(
     inputs: LossInputs, spec: LossSpec, divisor: Tensor | None, numbers: list[Any]
 ) -> Tensor:
-    upstream, top, rest, spread, level, tilt = numbers
+    upstream, top, sumexp_m1, soft_mass, extra_intercept, extra_slope = numbers
     z = transformed(_widened(inputs), spec)
     target = _target(inputs, spec, z)
-    softmax = Softmax(top, rest, depth_below(z, top, spec.floor))
+    softmax = Softmax(top, sumexp_m1, depth_below(z, top, spec.floor))
     own = sum_last(target.own)
-    others = 1 - own if spec.unit_mass else spread  # m - own
+    others = 1 - own if spec.unit_mass else soft_mass  # m - own
     z_loss_slope = 2 * spec.z_loss * softmax.logsumexp if spec.z_loss else 0.0
 
-    p = softmax.depth.exp() / (1 + rest)
-    plain = (others + own + z_loss_slope) * p - target.own - target.spread
+    p = softmax.depth.exp() / (1 + sumexp_m1)
+    plain = (others + own + z_loss_slope) * p - target.own - target.soft_part
     # The same in terms of p - 1, which does not cancel where p is close to 1.
     confident = (others + own + z_loss_slope) * softmax.log_prob.expm1()
-    confident += (own - target.own) + (others - target.spread) + z_loss_slope
+    confident += (own - target.own) + (others - target.soft_part) + z_loss_slope
     grad = torch.where(p > 0.5, confident, plain)
 
     factor = target.weight * upstream
     grad *= factor if divisor is None else factor / divisor
-    if level is not None:
-        grad += p * level
-    if tilt is not None:
-        grad += times(p, softmax.depth) * tilt
+    if extra_intercept is not None:
+        grad += p * extra_intercept
+    if extra_slope is not None:
+        grad += times(p, softmax.depth) * extra_slope
     grad *= transform_slope(_widened(inputs), spec)
     return torch.where(target.live, grad, 0)
 

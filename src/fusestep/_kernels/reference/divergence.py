@@ -26,12 +26,12 @@ class _Side(NamedTuple):
 
     @property
     def p(self) -> Tensor:
-        return self.softmax.depth.exp() / (1 + self.softmax.rest)
+        return self.softmax.depth.exp() / (1 + self.softmax.sumexp_m1)
 
 
 class _Classes(NamedTuple):
     term: Tensor  # of the divergence
-    pull: Tensor
+    grad_term: Tensor
     difference: Tensor  # S - T
 
 
@@ -56,7 +56,7 @@ def _exact_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _shift(student: _Side, teacher: _Side) -> Tensor:
-    return (student.softmax.rest.log1p() - teacher.softmax.rest.log1p()).detach()
+    return (student.softmax.sumexp_m1.log1p() - teacher.softmax.sumexp_m1.log1p()).detach()
 
 
 def _log_ratio(student: _Side, teacher: _Side, spec: DivergenceSpec) -> Tensor:
@@ -96,14 +96,16 @@ def _classes(student: _Side, teacher: _Side, spec: DivergenceSpec) -> _Classes:
         log_mixture = _log_near_one(minor * less_one, mixture.log())
         log_smaller = _log_near_one(major * less_one / mixture, u - log_mixture)
         term = major * _gap_above(log_mixture) + minor * mixture * _gap_below(log_smaller)
-        pull = larger * torch.where(leads, -log_mixture, e * log_smaller)
-        return _Classes(larger * term, pull, difference)
+        grad_term = larger * torch.where(leads, -log_mixture, e * log_smaller)
+        return _Classes(larger * term, grad_term, difference)
     first_leads = leads if spec.kind == "reverse" else ~leads  # the first argument of KL
     term = torch.where(
         first_leads, _gap_above(torch.where(first_leads, unbounded, 0)), _gap_below(u)
     )
-    pull = larger * torch.where(leads, -unbounded, e * u) if spec.kind == "reverse" else difference
-    return _Classes(larger * term, pull, difference)
+    grad_term = (
+        larger * torch.where(leads, -unbounded, e * u) if spec.kind == "reverse" else difference
+    )
+    return _Classes(larger * term, grad_term, difference)
 
 
 def _log_near_one(less_one: Tensor, otherwise: Tensor) -> Tensor:
@@ -120,17 +122,17 @@ def divergence_forward(inputs: LossInputs, spec: DivergenceSpec) -> DivergenceOu
 def differentiable_divergence(inputs: LossInputs, spec: DivergenceSpec) -> DivergenceOutputs:
     """On all the rows at once. Autograd can differentiate it to any order."""
     student, teacher, live = _sides(inputs, spec)
-    term, pull, difference = _classes(student, teacher, spec)
+    term, grad_term, difference = _classes(student, teacher, spec)
     value = sum_last(term) - spec.curvature / 2 * sum_last(difference).square()
     value = torch.where(value < 0, gradient_only(value), value)
     row = DivergenceRow(
         student.top,
         teacher.top,
-        student.softmax.rest,
-        teacher.softmax.rest,
+        student.softmax.sumexp_m1,
+        teacher.softmax.sumexp_m1,
         _shift(student, teacher),
-        sum_last(pull),
-        sum_last(torch.where(student.softmax.depth == 0, 0, pull)),
+        sum_last(grad_term),
+        sum_last(torch.where(student.softmax.depth == 0, 0, grad_term)),
     )
     value, entropy = (
         torch.where(live, x, 0).squeeze(-1).contiguous()
@@ -157,11 +159,13 @@ def divergence_backward(
 
 def _backward_rows(inputs: LossInputs, spec: DivergenceSpec, row: Any, upstream: Tensor) -> Tensor:
     student, teacher, live = _sides(inputs, spec)
-    pull, rest = _classes(student, teacher, spec).pull, row.student_rest
+    grad_term, sumexp_m1 = _classes(student, teacher, spec).grad_term, row.student_sumexp_m1
     # At the top of a confident row, the plain form would cancel.
-    at_top = (pull * rest - row.pull_below) / (1 + rest)
+    at_top = (grad_term * sumexp_m1 - row.grad_term_below) / (1 + sumexp_m1)
     grad = torch.where(
-        (student.softmax.depth == 0) & (rest < 0.5), at_top, pull - student.p * row.pull
+        (student.softmax.depth == 0) & (sumexp_m1 < 0.5),
+        at_top,
+        grad_term - student.p * row.grad_term,
     )
     grad *= upstream * spec.gradient_scale
     grad *= transform_slope(inputs.logits.to(grad.dtype), spec.student)

@@ -12,16 +12,16 @@ from .sums import sum_last
 @dataclass  # torch 2.10 cannot compile the properties of a NamedTuple
 class Softmax:
     top: Tensor
-    rest: Tensor
+    sumexp_m1: Tensor
     depth: Tensor  # z - top
 
     @property
     def log_prob(self) -> Tensor:
-        return self.depth - self.rest.log1p()
+        return self.depth - self.sumexp_m1.log1p()
 
     @property
     def logsumexp(self) -> Tensor:
-        return self.top + self.rest.log1p()
+        return self.top + self.sumexp_m1.log1p()
 
     @property
     def entropy(self) -> Tensor:

@@ -59,7 +59,7 @@ def set_buffer_limit(max_bytes: int) -> int:
 
     Returns the previous limit, which is 1 GiB at first.
 
-    Example:
+    Examples:
         >>> previous = set_buffer_limit(0)
         >>> set_buffer_limit(previous)
         0
@@ -76,7 +76,7 @@ def set_buffer_limit(max_bytes: int) -> int:
 def release_buffers() -> int:
     """Give that idle memory back to the system now. Returns the number of bytes.
 
-    Example:
+    Examples:
         >>> _ = release_buffers()
         >>> release_buffers()
         0

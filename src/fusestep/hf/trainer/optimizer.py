@@ -232,7 +232,7 @@ def use_adamw(trainer: Any) -> Any:
     Call it before `train`. The trainer is changed
     in place, and returned.
 
-    Example:
+    Examples:
         >>> import tempfile, torch
         >>> folder = tempfile.TemporaryDirectory()
         >>> arguments = transformers.TrainingArguments(folder.name, use_cpu=True)

@@ -44,7 +44,7 @@ class Trainer(WithAdamW):
     Args:
         token_accuracy: Also log the share of labels that the model predicts. It needs no logits.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> folder = tempfile.TemporaryDirectory()
         >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -204,7 +204,7 @@ class Trainer(WithAdamW):
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, with all that `Trainer` adds.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> folder = tempfile.TemporaryDirectory()
         >>> config = transformers.T5Config(vocab_size=99, d_model=8, d_ff=8, num_layers=1)

@@ -38,7 +38,7 @@ def patch_trl(*, allow_untested: bool = False) -> None:
     Args:
         allow_untested: Accept a version of TRL other than 1.17 to 1.20, if it passes those checks.
 
-    Example:
+    Examples:
         >>> patch_trl()  # now build any of TRL's trainers, and train
         >>> unpatch_trl()
     """
@@ -64,7 +64,7 @@ def patch_trl(*, allow_untested: bool = False) -> None:
 def unpatch_trl() -> None:
     """Undo `patch_trl`, if it is in force.
 
-    Example:
+    Examples:
         >>> unpatch_trl()
     """
     while _originals:

@@ -93,6 +93,6 @@ class CrossEntropy(LabelledLoss):
 
 def _stats_of(out: LossOutputs) -> list[Tensor]:
     assert out.entropy is not None and out.argmax is not None
-    top, rest, _ = out.saved
-    logsumexp = (top + rest.log1p()).view(out.entropy.shape)
+    top, sumexp_m1, _ = out.saved
+    logsumexp = (top + sumexp_m1.log1p()).view(out.entropy.shape)
     return [logsumexp.detach(), out.entropy.detach(), out.argmax]

@@ -37,13 +37,13 @@ class TokenScores(LabelledLoss):
         inputs = kernel_inputs((logits, target, None, None), spec)
         out, live = self.softmax(inputs, spec, None, stats=True), live_rows(inputs.target, spec)
         assert out.entropy is not None and out.argmax is not None
-        top, rest, _ = out.saved.view(3, *target.shape)
-        log_sum = rest.log1p()
+        top, sumexp_m1, _ = out.saved.view(3, *target.shape)
+        log_sum = sumexp_m1.log1p()
         outputs = [torch.where(live, x, 0) for x in (-out.loss, out.entropy, top + log_sum)]
         kept = [out.saved, log_sum - out.entropy]
         if self.selects:
             selection = Selection(inputs.logits, inputs.target, ids, spec)
-            selected, top_logit = selection.forward(out.argmax, rest, self.add_other_shards)
+            selected, top_logit = selection.forward(out.argmax, sumexp_m1, self.add_other_shards)
             outputs, kept = [*outputs, selected], [*kept, top_logit]
         detached = [out.argmax, *self._moments(inputs, log_sum)] if self.moments else [out.argmax]
         return [*outputs, *(torch.where(live, x, 0) for x in detached), *kept]
@@ -55,8 +55,8 @@ class TokenScores(LabelledLoss):
             target_scale=0.0, smoothing=1.0, logit_scale=2 * scale, softcap=softcap and 2 * softcap
         )
         out = self.softmax(inputs, doubled, None, stats=False)
-        top, rest, _ = out.saved.view(3, *log_sum.shape)
-        return (top + (rest.log1p() - out.loss)) / 2, rest.log1p() - 2 * log_sum
+        top, sumexp_m1, _ = out.saved.view(3, *log_sum.shape)
+        return (top + (sumexp_m1.log1p() - out.loss)) / 2, sumexp_m1.log1p() - 2 * log_sum
 
     def empty_results(self, tensors: Tensors) -> list[Tensor]:
         logits, _, ids = tensors
@@ -95,8 +95,12 @@ class TokenScores(LabelledLoss):
             selection = Selection(logits, target, ids, spec)
             corrections = selection.backward(given, kept)
             terms.append(-selection.padded(given.selected).sum(-1))
-        tilt = None if given.entropy is None else -given.entropy
-        extra = ExtraGradient(per_row(sum(terms[1:], terms[0])), per_row(tilt)) if terms else None
+        extra_slope = None if given.entropy is None else -given.entropy
+        extra = (
+            ExtraGradient(per_row(sum(terms[1:], terms[0])), per_row(extra_slope))
+            if terms
+            else None
+        )
 
         upstream = torch.zeros_like(kept.mean_depth) if given.log_prob is None else -given.log_prob
         saved = checked_numbers("a saved tensor", kept.saved, 3 * rows, logits)

@@ -44,13 +44,13 @@ class Selection:
         here = (columns >= 0) & (columns < self.logits.shape[-1])
         return torch.where(here, columns, 0), here
 
-    def _log_prob(self, x: Tensor, top_logit: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+    def _log_prob(self, x: Tensor, top_logit: Tensor, sumexp_m1: Tensor) -> tuple[Tensor, Tensor]:
         """And z - top. Both logits take one transform, so that is exactly 0 at the top."""
         z, top = (transformed(y.to(self.wide), self.spec) for y in (x, top_logit.unsqueeze(-1)))
-        return z - top - rest.to(self.wide).log1p().unsqueeze(-1), z - top
+        return z - top - sumexp_m1.to(self.wide).log1p().unsqueeze(-1), z - top
 
     def forward(
-        self, argmax: Tensor, rest: Tensor, add_other_shards: Callable[[Tensor], None]
+        self, argmax: Tensor, sumexp_m1: Tensor, add_other_shards: Callable[[Tensor], None]
     ) -> tuple[Tensor, Tensor]:
         """`selected`, and the top's logit."""
         classes, real = self.logits.shape[-1], working_dtype(self.logits.dtype)
@@ -59,7 +59,7 @@ class Selection:
         x = torch.where(here, self.logits.gather(-1, columns) if classes else 0, 0).to(real)
         add_other_shards(x)
         top_logit = x[..., 0].clone(memory_format=torch.contiguous_format)
-        return self.padded(self._log_prob(x[..., 1:], top_logit, rest)[0]).to(real), top_logit
+        return self.padded(self._log_prob(x[..., 1:], top_logit, sumexp_m1)[0]).to(real), top_logit
 
     def backward(self, given: Upstreams, kept: Kept) -> tuple[Tensor, Tensor] | None:
         """Some columns, and the logits' whole gradient in them.
@@ -77,8 +77,8 @@ class Selection:
         own = _sums_by_column(columns, at_ids.where(here, 0)) + torch.where(is_target, at_target, 0)
         others = (at_ids.sum(-1, keepdim=True) + at_target) - own
 
-        x, rest = self.logits.gather(-1, columns), kept.saved[1].view(self.target.shape)
-        log_prob, depth = self._log_prob(x, kept.top_logit, rest)
+        x, sumexp_m1 = self.logits.gather(-1, columns), kept.saved[1].view(self.target.shape)
+        log_prob, depth = self._log_prob(x, kept.top_logit, sumexp_m1)
         p = log_prob.exp()
         grad = p * (logsumexp - others) - own * log_prob.expm1()
         if given.entropy is not None:

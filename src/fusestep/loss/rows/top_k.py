@@ -66,11 +66,11 @@ class TopClasses(RowLoss):
         (logits, mask), wide = tensors, widest_dtype(tensors[0].device)
         ids = _top_ids(logits, self.k, self.transform.logit_scale >= 0)
         saved = _softmax(logits, self.transform, mask).saved
-        top, rest, _ = saved.view(3, *ids.shape[:-1], 1).to(wide)
+        top, sumexp_m1, _ = saved.view(3, *ids.shape[:-1], 1).to(wide)
         z = transformed(logits.gather(-1, ids).to(wide), self.transform)
         # In a confident row the first is the top, and its depth must be exactly 0.
-        depth = z - torch.where(rest < 1, z[..., :1], top)
-        return [(depth - rest.log1p()).to(saved.dtype), ids]
+        depth = z - torch.where(sumexp_m1 < 1, z[..., :1], top)
+        return [(depth - sumexp_m1.log1p()).to(saved.dtype), ids]
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
         logits = tensors[0]
@@ -103,8 +103,8 @@ def _top_ids(logits: Tensor, k: int, largest: bool) -> Tensor:
     grouped = logits[..., : groups * GROUP].unflatten(-1, (GROUP, groups))
     chosen = (grouped.amax(-2) if largest else grouped.amin(-2)).topk(k, largest=largest).indices
     members = chosen.unsqueeze(-1) + groups * torch.arange(GROUP, device=logits.device)
-    rest = torch.arange(groups * GROUP, classes, device=logits.device)
-    candidates = torch.cat([members.flatten(-2), rest.expand(*logits.shape[:-1], -1)], -1)
+    ungrouped = torch.arange(groups * GROUP, classes, device=logits.device)
+    candidates = torch.cat([members.flatten(-2), ungrouped.expand(*logits.shape[:-1], -1)], -1)
     return candidates.gather(-1, logits.gather(-1, candidates).topk(k, largest=largest).indices)
 
 
@@ -117,16 +117,16 @@ class _FewClasses:
         self.listed = ids >= 0 if mask is None else (ids >= 0) & mask.unsqueeze(-1)
         ids = ids.where(self.listed, 0)
         # Padding repeats another of the row's ids, so that it hides no class of the tail.
-        self.stand_in = ids.argmax(-1, keepdim=True)
-        self.columns = ids.where(self.listed, ids.gather(-1, self.stand_in))
+        self.first_listed = ids.argmax(-1, keepdim=True)
+        self.columns = ids.where(self.listed, ids.gather(-1, self.first_listed))
         self.teacher = log_probs.to(self.wide).where(self.listed, -math.inf)
         # With no ids, both sides have the same one class, or none.
         self.live = (self.listed if tail else self.teacher > -math.inf).any(-1)
         if tail:
             mass = self.teacher.logsumexp(-1, keepdim=True).clamp(max=0)
             has_others = self.listed.sum(-1, keepdim=True) < logits.shape[-1]
-            rest = (-mass.expm1()).log().where(has_others, -math.inf)
-            self.teacher = torch.cat([self.teacher, rest], -1)
+            log_tail = (-mass.expm1()).log().where(has_others, -math.inf)
+            self.teacher = torch.cat([self.teacher, log_tail], -1)
 
     def inputs(self, at_ids: Tensor, tail_logit: Tensor | None) -> Tensors:
         """Of `Divergence`, from the student's transformed logits."""
@@ -162,12 +162,12 @@ class TopKDivergence(Divergence):
             z = transformed(logits[box].to(real), self.spec.student)
             z.scatter_(-1, few.columns[box], -math.inf)
             parts.append(_softmax(z, LogitTransform(), None).saved[:2])
-        top, rest = torch.cat(parts, 1)
-        return torch.stack([top, rest, torch.zeros_like(top)])
+        top, sumexp_m1 = torch.cat(parts, 1)
+        return torch.stack([top, sumexp_m1, torch.zeros_like(top)])
 
     def _short_rows(self, logits: Tensor, few: _FewClasses, saved: Tensor) -> Tensors:
-        top, rest, _ = saved.view(3, *few.live.shape).to(few.wide)
-        tail_logit = top.where(top == -math.inf, top + rest.log1p()) if self.tail else None
+        top, sumexp_m1, _ = saved.view(3, *few.live.shape).to(few.wide)
+        tail_logit = top.where(top == -math.inf, top + sumexp_m1.log1p()) if self.tail else None
         at_ids = logits.gather(-1, few.columns).to(few.wide)
         return few.inputs(transformed(at_ids, self.spec.student), tail_logit)
 
@@ -196,7 +196,7 @@ class TopKDivergence(Divergence):
 
         slope = transform_slope(logits.gather(-1, few.columns).to(few.wide), self.spec.student)
         at_ids = (short[..., : few.columns.shape[-1]] * slope).where(few.listed, 0)
-        at_ids = at_ids.where(few.listed, at_ids.gather(-1, few.stand_in))
+        at_ids = at_ids.where(few.listed, at_ids.gather(-1, few.first_listed))
         at_ids = at_ids.where(few.live.unsqueeze(-1), 0).to(logits.dtype)
         if self.tail:
             has_tail = few.live & (short_rows[0][..., -1] != -math.inf)
@@ -212,17 +212,17 @@ class TopKDivergence(Divergence):
         spec, rows = _spec(logits, self.spec.student), live.numel()
         inputs = kernel_inputs((logits, _labels(logits, live), None, None), spec)
         saved = checked_numbers("a saved tensor", saved, 3 * rows, logits)
-        level = checked_numbers(
+        extra_intercept = checked_numbers(
             "the upstream gradient", of_tail_logit.to(saved.dtype), rows, logits
         )
         return backend_for(logits.device).loss_backward(
             inputs,
             spec,
             saved,
-            torch.zeros_like(level),
+            torch.zeros_like(extra_intercept),
             None,
             inplace=inplace,
-            extra=ExtraGradient(level),
+            extra=ExtraGradient(extra_intercept),
         )
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
@@ -234,7 +234,7 @@ class TopKDivergence(Divergence):
             others = z.scatter(-1, few.columns, -math.inf)
             is_empty = (others == -math.inf).all(-1, keepdim=True)
             softmax = softmax_of(others.masked_fill(is_empty, 0))
-            tail_logit = softmax.top.to(few.wide) + softmax.rest.to(few.wide).log1p()
+            tail_logit = softmax.top.to(few.wide) + softmax.sumexp_m1.to(few.wide).log1p()
             tail_logit = tail_logit.masked_fill(is_empty, -math.inf).squeeze(-1)
         losses = self._of_few.reference(few.inputs(z.gather(-1, few.columns), tail_logit))[0]
         entropy = softmax_of(z.detach()).entropy.squeeze(-1)

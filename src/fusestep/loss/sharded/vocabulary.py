@@ -55,7 +55,7 @@ def _softmax_over_shards(
     local = backend_for(logits.device).loss_forward(
         inputs._replace(row_weight=None), local_spec, stats=stats
     )
-    top, rest, spread = local.saved.double()
+    top, sumexp_m1, soft_mass = local.saved.double()
     live, own = torch.ones_like(top, dtype=torch.bool), torch.zeros_like(top)
     classes = logits.shape[spec.dim]
     if not target.is_floating_point():
@@ -69,30 +69,34 @@ def _softmax_over_shards(
     if classes:
         void = (top == -math.inf) & ~logits.select(spec.dim, 0).reshape(-1).isnan()
     loss = local.loss.reshape(-1).double()
-    mine = [top.masked_fill(void, -math.inf), rest.masked_fill(void, 0), spread, own]
+    mine = [top.masked_fill(void, -math.inf), sumexp_m1.masked_fill(void, 0), soft_mass, own]
     mine.append(loss.masked_fill(void, 0))
     if local.entropy is not None and local.argmax is not None:
         mine.append(local.entropy.reshape(-1).double().masked_fill(void, 0))
         mine.append((local.argmax.reshape(-1) + spec.first_class).double())
     gathered = [top.new_empty(len(mine), len(top)) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, torch.stack(mine), group=group)
-    tops, rests, spreads, owns, losses, *shard_stats = torch.stack(gathered, dim=1)
+    tops, shard_sums_m1, soft_masses, owns, losses, *shard_stats = torch.stack(gathered, dim=1)
 
     top, leader = tops.max(0)
     heights = (tops - top).exp()
-    rest = (heights * rests).sum(0) + heights.scatter(0, leader[None], 0).sum(0)
-    gaps = (top - tops) + (rest.log1p() - rests.log1p())  # the row's logsumexp less the shard's
-    masses = spreads + owns
+    sumexp_m1 = (heights * shard_sums_m1).sum(0) + heights.scatter(0, leader[None], 0).sum(0)
+    gaps = (top - tops) + (
+        sumexp_m1.log1p() - shard_sums_m1.log1p()
+    )  # the row's logsumexp less the shard's
+    masses = soft_masses + owns
     loss = (losses + torch.where(masses == 0, 0, masses * gaps)).sum(0)
     if spec.z_loss:
-        loss += spec.z_loss * (top + rest.log1p()).square()
+        loss += spec.z_loss * (top + sumexp_m1.log1p()).square()
     if row_weight is not None:
         loss *= row_weight.reshape(-1)
 
     def shaped(values: Tensor) -> Tensor:
         return values.view_as(local.loss).to(local.loss.dtype)
 
-    saved = torch.stack([top, rest, spreads.sum(0) + (owns.sum(0) - own)]).to(local.saved.dtype)
+    saved = torch.stack([top, sumexp_m1, soft_masses.sum(0) + (owns.sum(0) - own)]).to(
+        local.saved.dtype
+    )
     divisor = normalizer.clone() if spec.reduction == "mean" and normalizer is not None else None
     loss = reduced(shaped(torch.where(live, loss, 0)), spec.reduction, divisor)
     outputs = LossOutputs(loss, saved, divisor)

@@ -51,7 +51,7 @@ def muon_groups(model: nn.Module, adamw: Iterable[nn.Module | Tensor] = ()) -> G
     Args:
         adamw: More modules or parameters to leave to AdamW.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
         >>> muon_groups(model)
         Muon: 16 elements

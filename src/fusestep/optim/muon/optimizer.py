@@ -54,7 +54,7 @@ class Muon(FusedOptimizer):
         gemm_dtype: Of the iteration. None is float32 on a CPU and float16 elsewhere, or float64 for
             float64. bfloat16, which torch uses, is the least accurate.
 
-    Example:
+    Examples:
         >>> import fusestep
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
         >>> optimizer = Muon(fusestep.muon_groups(model), lr=0.02, max_grad_norm=1.0)

@@ -51,7 +51,7 @@ class Module:
         device: Only "cpu".
         session_options: Not used. The threads are torch's: see `torch.set_num_threads`.
 
-    Example:
+    Examples:
         >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
         >>> module = Module("examples/digits/training_model.onnx", state)
         >>> loss, logits = module(np.ones((3, 1, 8, 8), "f"), np.array([0, 1, 2]))

@@ -17,7 +17,7 @@ class Optimizer:
 
     The rate starts at 0.001, after a resume too: a checkpoint does not hold the last one.
 
-    Example:
+    Examples:
         >>> from fusestep.ort.training import CheckpointState
         >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
         >>> module = Module("examples/digits/training_model.onnx", state)
@@ -107,7 +107,7 @@ class LinearLRScheduler:
 
     So to warm up for 100 steps and reach 0 at step 1000, pass `(optimizer, 1000, 100, rate)`.
 
-    Example:
+    Examples:
         >>> from fusestep.ort.training import CheckpointState
         >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
         >>> module = Module("examples/digits/training_model.onnx", state)

@@ -109,7 +109,7 @@ class CheckpointState:
         parameters: By name, each with `data`, `grad` and `requires_grad`. Assign arrays to them.
         properties: By name: int64, float32 or string values, which are saved with the rest.
 
-    Example:
+    Examples:
         >>> state = CheckpointState.load_checkpoint("examples/digits/checkpoint")
         >>> state.properties["epoch"] = 3
         >>> dict(state.properties)

@@ -13,12 +13,12 @@ from .rows import Group
 
 
 class Weights(NamedTuple):
-    """A class's gradient is per_pull * pull - per_student * S."""
+    """A class's gradient is per_term * grad_term - per_student * S."""
 
-    per_pull: Vec
+    per_term: Vec
     per_student: Vec
     # At the top of a confident row that would cancel, so the top has weights of its own.
-    top_per_pull: Vec
+    top_per_term: Vec
     top_per_student: Vec
 
 
@@ -32,10 +32,12 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
         count = len(DivergenceRow._fields)
         row = DivergenceRow(*(rows.saved(job, group, which).load() for which in range(count)))
         factor = rows.per_row(group, job.at.loss).load() * job.terms.gradient_scale
-        rest = row.student_rest
-        miss = where(rest < 0.5, rest / (1.0 + rest), 1.0)
-        others = where(rest < 0.5, row.pull_below, row.pull)
-        return pairs.origin(row), Weights(factor, factor * row.pull, factor * miss, factor * others)
+        sumexp_m1 = row.student_sumexp_m1
+        miss = where(sumexp_m1 < 0.5, sumexp_m1 / (1.0 + sumexp_m1), 1.0)
+        others = where(sumexp_m1 < 0.5, row.grad_term_below, row.grad_term)
+        return pairs.origin(row), Weights(
+            factor, factor * row.grad_term, factor * miss, factor * others
+        )
 
     @inlined
     def store_gradient(
@@ -44,9 +46,9 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
         scaled, x = pairs.scaled(job, group, j)
         y, slope = pairs.capped(job, scaled)
         terms, weights = pairs.terms(job, y, origin), Weights(*map(rows.to_lanes, weights))
-        per_pull = where(terms.at_top, weights.top_per_pull, weights.per_pull)
+        per_term = where(terms.at_top, weights.top_per_term, weights.per_term)
         per_student = where(terms.at_top, weights.top_per_student, weights.per_student)
-        grad = fma(per_pull, terms.pull, -per_student * terms.student) * (terms.base * slope)
+        grad = fma(per_term, terms.grad_term, -per_student * terms.student) * (terms.base * slope)
         rows.prefetch(job, group, j, backward=True)
         rows.store(job, group, j, grad if rows.along else rows.live_only(group, grad), x)
 

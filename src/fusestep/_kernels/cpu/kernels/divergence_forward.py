@@ -31,8 +31,8 @@ class SoftmaxSums(NamedTuple):
 class TermSums(NamedTuple):
     divergence: Vec
     difference: Vec
-    pull: Vec
-    pull_below: Vec
+    grad_term: Vec
+    grad_term_below: Vec
 
 
 Sums = TypeVar("Sums", SoftmaxSums, TermSums)
@@ -96,13 +96,20 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
     def finish_softmax(
         job: DivergenceJob, group: Group, tops: Both, sums: SoftmaxSums
     ) -> DivergenceRow:
-        rest = sums.student_below + (sums.student_ties - 1.0)
-        teacher_rest = sums.teacher_below + (sums.teacher_ties - 1.0)
-        log_sum = log1p(rest, rows.real)
-        entropy = rows.live_only(group, log_sum - sums.mean_depth / (1.0 + rest))
+        sumexp_m1 = sums.student_below + (sums.student_ties - 1.0)
+        teacher_sumexp_m1 = sums.teacher_below + (sums.teacher_ties - 1.0)
+        log_sum = log1p(sumexp_m1, rows.real)
+        entropy = rows.live_only(group, log_sum - sums.mean_depth / (1.0 + sumexp_m1))
         rows.per_row(group, job.at.entropy).store(entropy)
-        shift = log_sum - log1p(teacher_rest, rows.real)
-        return DivergenceRow(*tops, rest, teacher_rest, shift, pull=rest, pull_below=rest)
+        shift = log_sum - log1p(teacher_sumexp_m1, rows.real)
+        return DivergenceRow(
+            *tops,
+            sumexp_m1,
+            teacher_sumexp_m1,
+            shift,
+            grad_term=sumexp_m1,
+            grad_term_below=sumexp_m1,
+        )
 
     @inlined
     def add_terms(
@@ -110,8 +117,8 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
     ) -> TermSums:
         rows.prefetch(job, group, j, reread=2)
         terms = pairs.terms(job, transformed(job, group, j), origin)
-        below = where(terms.at_top, 0.0, terms.pull)
-        parts = zip((terms.divergence, terms.difference, terms.pull, below), sums, strict=True)
+        below = where(terms.at_top, 0.0, terms.grad_term)
+        parts = zip((terms.divergence, terms.difference, terms.grad_term, below), sums, strict=True)
         return TermSums(*(fma(terms.base, part, total) for part, total in parts))
 
     def store(job: DivergenceJob, group: Group, divergence: Vec, row: DivergenceRow) -> None:
@@ -123,7 +130,12 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
     def finish(job: DivergenceJob, group: Group, row: DivergenceRow, sums: TermSums) -> None:
         error = sums.difference * sums.difference * job.terms.curvature * 0.5
         divergence = rows.live_only(group, maximum(sums.divergence - error, 0.0))
-        store(job, group, divergence, row._replace(pull=sums.pull, pull_below=sums.pull_below))
+        store(
+            job,
+            group,
+            divergence,
+            row._replace(grad_term=sums.grad_term, grad_term_below=sums.grad_term_below),
+        )
 
     @inlined
     def skip(job: DivergenceJob, group: Group) -> None:

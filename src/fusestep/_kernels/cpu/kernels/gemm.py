@@ -53,42 +53,40 @@ def take_scratch(job: GemmJob, thread_counter: Vec) -> tuple[Vec, Matrix]:
     return slab, Matrix(slab + SLAB_BYTES, zero, zero + SIZE, zero + BAND_ROWS * SIZE)
 
 
-def _in_slab(slab: Vec, level: Vec, column: Vec) -> Vec:
+def _in_slab(slab: Vec, k: Vec, column: Vec) -> Vec:
     """The address of an element. Panels follow one another, and each is row-major."""
-    panel_row = column // PATCH_COLUMNS * SLAB_DEPTH + level
+    panel_row = column // PATCH_COLUMNS * SLAB_DEPTH + k
     return slab + panel_row * PANEL_STEP + (column & (PATCH_COLUMNS - 1)) * SIZE
 
 
 @inlined
-def copy_to_slab(slab: Vec, b: Matrix, level: Vec, column: Vec, columns: Vec) -> None:
+def copy_to_slab(slab: Vec, b: Matrix, k: Vec, column: Vec, columns: Vec) -> None:
     """One row of a panel, from a row-major `b`."""
-    address = b.address + level * b.row_step + column * SIZE
+    address = b.address + k * b.row_step + column * SIZE
     source = Span(REAL, address, PATCH_COLUMNS, columns - column)
     source.prefetch(4 * b.row_step)
-    Span(REAL, _in_slab(slab, level, column), PATCH_COLUMNS).store(source.load())
+    Span(REAL, _in_slab(slab, k, column), PATCH_COLUMNS).store(source.load())
 
 
 @inlined
-def transpose_to_slab(
-    slab: Vec, b: Matrix, level: Vec, column: Vec, depth: Vec, columns: Vec
-) -> None:
+def transpose_to_slab(slab: Vec, b: Matrix, k: Vec, column: Vec, depth: Vec, columns: Vec) -> None:
     """One square of a panel, from a column-major `b`. The last column stands in past the end."""
     sources = []
     for offset in range(SQUARE):
-        address = b.address + minimum(column + offset, columns - 1) * b.column_step + level * SIZE
-        sources.append(Span(REAL, address, SQUARE, depth - level))
+        address = b.address + minimum(column + offset, columns - 1) * b.column_step + k * SIZE
+        sources.append(Span(REAL, address, SQUARE, depth - k))
         sources[-1].prefetch(SQUARE * b.column_step)
-    first = _in_slab(slab, level, column)
+    first = _in_slab(slab, k, column)
     for offset, row in enumerate(transposed([source.load() for source in sources])):
         Span(REAL, first + offset * PANEL_STEP, SQUARE).store(row)
 
 
 @inlined
-def copy_to_band(band: Matrix, a: Matrix, level: Vec, rows: Vec) -> None:
+def copy_to_band(band: Matrix, a: Matrix, k: Vec, rows: Vec) -> None:
     """One column of a column-major `a`."""
-    source = Span(REAL, a.address + level * a.column_step, BAND_ROWS, rows)
+    source = Span(REAL, a.address + k * a.column_step, BAND_ROWS, rows)
     source.prefetch(BAND_ROWS * SIZE)
-    Span(REAL, band.address + level * band.column_step, BAND_ROWS).store(source.load())
+    Span(REAL, band.address + k * band.column_step, BAND_ROWS).store(source.load())
 
 
 @inlined
@@ -106,7 +104,7 @@ def start_patch(out_rows: Patch) -> Patch:
 
 
 @inlined
-def add_level(sums: Patch, a_rows: Patch, offset: Vec, panel_row: Vec) -> Patch:
+def add_products(sums: Patch, a_rows: Patch, offset: Vec, panel_row: Vec) -> Patch:
     factors = Span(REAL, panel_row, PATCH_COLUMNS).load()
     terms = zip(a_rows, sums, strict=True)
     return tuple(fma(Span(REAL, row + offset).load(), factors, total) for row, total in terms)
@@ -132,14 +130,14 @@ def store_patch(sums: Patch, out_rows: Patch, columns: Vec) -> None:
 @register_jitable(inline="always")
 def fill_slab(slab: int, b: Matrix, depth: int, columns: int) -> None:
     if b.column_step == SIZE:
-        for level in range(depth):
+        for k in range(depth):
             for column in range(0, columns, PATCH_COLUMNS):
-                copy_to_slab(slab, b, level, column, columns)
+                copy_to_slab(slab, b, k, column, columns)
     else:
         # Whole panels are filled: stale memory could hold subnormals, which are slow.
         for column in range(0, -(-columns // PATCH_COLUMNS) * PATCH_COLUMNS, SQUARE):
-            for level in range(0, depth, SQUARE):
-                transpose_to_slab(slab, b, level, column, depth, columns)
+            for k in range(0, depth, SQUARE):
+                transpose_to_slab(slab, b, k, column, depth, columns)
 
 
 @register_jitable(inline="always")
@@ -153,8 +151,8 @@ def multiply_band(
             out_rows = patch_rows(submatrix(out, row, column), rows - row)
             panel = slab + column * SLAB_DEPTH * SIZE
             sums = start_patch(out_rows)
-            for level in range(depth):
-                sums = add_level(sums, a_rows, level * a.column_step, panel + level * PANEL_STEP)
+            for k in range(depth):
+                sums = add_products(sums, a_rows, k * a.column_step, panel + k * PANEL_STEP)
             sums = scaled(sums, alpha)
             if beta != 0:  # otherwise `out` may hold anything
                 sums = add_stored(sums, out_rows, columns - column, beta)
@@ -183,11 +181,11 @@ def build(_: None) -> Callable[[int], None]:
                 fill_slab(slab, submatrix(b, start, left), depth, columns)
                 for row in range(top, bottom, BAND_ROWS):
                     rows, a_band = min(BAND_ROWS, bottom - row), submatrix(a, row, start)
-                    # A row-major `a` is read where it lies. Otherwise each level is on a page of
+                    # A row-major `a` is read where it lies. Otherwise each column is on a page of
                     # its own, and all would compete for the same few places in the cache.
                     if a.column_step != SIZE:
-                        for level in range(depth):
-                            copy_to_band(band, a_band, level, rows)
+                        for k in range(depth):
+                            copy_to_band(band, a_band, k, rows)
                         a_band = band
                     out_band, shape = submatrix(out, row, left), (rows, columns, depth)
                     multiply_band(out_band, a_band, slab, shape, job.alpha, beta)

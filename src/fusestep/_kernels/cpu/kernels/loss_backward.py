@@ -1,7 +1,7 @@
 """Cross-entropy backward: one read and one write, with p recomputed from the saved numbers.
 
 Where p is close to 1, p - q would cancel. There the gradient is built from 1 - p instead, which
-the saved `rest` gives to full precision.
+the saved `sumexp_m1` gives to full precision.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from ..simd.binding import inlined
 from ..simd.maths import exp, exp_factors, expm1, log1p
 from ..simd.vector import F64, Operand, Vec, branch, fma, full, maximum, minimum, where
 from .common import claim_block, job_reader, report_bad_label
-from .rows import REST, SPREAD, TOP, Group, Rows
+from .rows import SOFT_MASS, SUMEXP_M1, TOP, Group, RowAccess
 
 LARGEST_EXPONENT = {torch.float32: 88.5, torch.float64: 709.5}  # exp gives infinity there
 
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 
 def build(variant: LossVariant) -> Callable[[int], None]:
-    rows = Rows(variant)
+    rows = RowAccess(variant)
     step = rows.width
     read_job, locate = job_reader(LossJob), inlined(rows.locate)
     leave = inlined(rows.finish)
@@ -43,9 +43,13 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             return minimum(x, LARGEST_EXPONENT[rows.dtype]), 1.0
         return rows.below_top(job, x, top)
 
-    def tilted(level: Vec, per_depth: Vec, d: Vec) -> Vec:
+    def extra_factor(extra_intercept: Vec, per_depth: Vec, d: Vec) -> Vec:
         """Finite even at a depth of -inf, whose exp(d) is 0."""
-        return fma(per_depth, maximum(d, UNDERFLOW), level) if variant.tilt else level
+        return (
+            fma(per_depth, maximum(d, UNDERFLOW), extra_intercept)
+            if variant.extra_slope
+            else extra_intercept
+        )
 
     @inlined
     def shared_factor(job: LossJob) -> Vec:
@@ -57,9 +61,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     def prepare(job: LossJob, group: Group, shared: Vec) -> Row:
         settings = job.settings
         zero = full(0, F64, rows.group_rows)
-        top, rest, spread = (
+        top, sumexp_m1, soft_mass = (
             zero if variant.log_prob else rows.saved(job, group, which).load().to(F64)
-            for which in (TOP, REST, SPREAD)
+            for which in (TOP, SUMEXP_M1, SOFT_MASS)
         )
         factor = shared * rows.per_row_factor(
             group, where(settings.loss_per_row == 0, 0, job.at.loss)
@@ -67,30 +71,37 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         factor *= rows.per_row_factor(group, job.at.row_weight)
         label_weight = zero if variant.dense else rows.label_weight(job, group)
         own = label_weight * settings.target_scale
-        others = where(settings.unit_mass != 0, 1.0 - own, spread)  # m - own
+        others = where(settings.unit_mass != 0, 1.0 - own, soft_mass)  # m - own
         z_loss_slope = branch(
             settings.z_loss == 0,
             lambda: zero,
-            lambda: 2.0 * settings.z_loss * (top + log1p(rest, rows.real)),
+            lambda: 2.0 * settings.z_loss * (top + log1p(sumexp_m1, rows.real)),
         )
-        inverse = 1.0 / (1.0 + rest)
+        inverse = 1.0 / (1.0 + sumexp_m1)
         per_exp = (others + own + z_loss_slope) * inverse
 
-        level, per_depth = (
+        extra_intercept, per_depth = (
             rows.per_row(group, base).load() * inverse * settings.logit_scale if present else zero
-            for base, present in ((job.at.level, variant.level), (job.at.tilt, variant.tilt))
+            for base, present in (
+                (job.at.extra_intercept, variant.extra_intercept),
+                (job.at.extra_slope, variant.extra_slope),
+            )
         )
         at_label = zero
         if not variant.dense:
             d, slope = depth_and_slope(job, rows.label_logit(job, group), top.to(rows.real))
             p = exp(d) * inverse
-            miss = -expm1(d) if variant.log_prob else where(d == 0, rest * inverse, 1.0 - p)
+            miss = -expm1(d) if variant.log_prob else where(d == 0, sumexp_m1 * inverse, 1.0 - p)
             shift = label_weight * settings.target_shift
             at_label = factor * slope * ((others + z_loss_slope) * p - own * miss - shift)
-            if variant.level:
-                at_label += slope * exp(d) * tilted(level, per_depth, d)
-        if not variant.spread:
-            per_exp = fma(per_exp, factor, level) if variant.level else per_exp * factor
+            if variant.extra_intercept:
+                at_label += slope * exp(d) * extra_factor(extra_intercept, per_depth, d)
+        if not variant.soft_target:
+            per_exp = (
+                fma(per_exp, factor, extra_intercept)
+                if variant.extra_intercept
+                else per_exp * factor
+            )
         top, factor, per_exp, at_label, mass, excess = (
             x.to(rows.real)
             for x in (
@@ -99,19 +110,19 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 per_exp,
                 at_label,
                 others,
-                (z_loss_slope - others * rest) * inverse,
+                (z_loss_slope - others * sumexp_m1) * inverse,
             )
         )
         return Row(
-            top, factor, per_exp, at_label, rest < 0.5, mass, excess, per_depth.to(rows.real)
+            top, factor, per_exp, at_label, sumexp_m1 < 0.5, mass, excess, per_depth.to(rows.real)
         )
 
     @inlined
     def store_gradient(job: LossJob, group: Group, j: Vec, row: Row) -> None:
         x, row = rows.logits(job, group, j).load(), Row(*map(rows.to_lanes, row))
         d, slope = depth_and_slope(job, x, row.top)
-        if variant.spread:
-            q = rows.spread_target(job, group, j)
+        if variant.soft_target:
+            q = rows.soft_part(job, group, j)
             grad = fma(row.per_exp, exp(d), -q)
             if variant.dense and variant.log_prob:
                 grad = where(d > -0.5, fma(row.mass, expm1(d), row.mass - q), grad)
@@ -120,7 +131,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             grad *= row.factor
         else:
             power, fraction = exp_factors(d, rough=variant.logits.itemsize == 2)
-            grad = tilted(row.per_exp, row.per_depth, d) * power * fraction
+            grad = extra_factor(row.per_exp, row.per_depth, d) * power * fraction
         grad *= slope
         rows.prefetch(job, group, j, backward=True)
         if rows.across and not variant.dense:

@@ -30,7 +30,7 @@ from ..simd.vector import (
     where,
 )
 from .common import claim_block, job_reader, report_bad_label
-from .rows import REST, RUN, SPREAD, TOP, Group, Rows
+from .rows import RUN, SOFT_MASS, SUMEXP_M1, TOP, Group, RowAccess
 
 NOT_FOUND = 2**31 - 1
 
@@ -40,8 +40,8 @@ class Sums(NamedTuple):
 
     below: Vec  # exp(d) where d != 0
     ties: Vec  # 1 where d == 0
-    spread: Vec  # q
-    spread_depth: Vec  # q * d
+    soft_mass: Vec  # q
+    soft_depth: Vec  # q * d
     mean_depth: Vec  # exp(d) * d
 
 
@@ -53,7 +53,7 @@ class Totals(NamedTuple):
 
 
 def build(variant: LossVariant) -> Callable[[int], None]:
-    rows = Rows(variant)
+    rows = RowAccess(variant)
     step, stats, log_prob = rows.width, variant.stats, variant.log_prob
     read_job, locate, lowest = job_reader(LossJob), inlined(rows.locate), inlined(rows.lowest)
     leave = inlined(rows.finish)
@@ -92,23 +92,23 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             ties=sums.ties - (d == 0).to(sums.ties.element),  # true is -1
             mean_depth=fma(power * fraction, where(power == 0, 0.0, d), sums.mean_depth),
         )
-        if not variant.spread:
+        if not variant.soft_target:
             return sums
-        q = rows.pad(job, group, j, rows.spread_target(job, group, j), 0.0)
-        depth = fma(q, where(q == 0, 0.0, d), sums.spread_depth)  # 0 * -inf counts as 0
-        return sums._replace(spread=sums.spread + q, spread_depth=depth)
+        q = rows.pad(job, group, j, rows.soft_part(job, group, j), 0.0)
+        depth = fma(q, where(q == 0, 0.0, d), sums.soft_depth)  # 0 * -inf counts as 0
+        return sums._replace(soft_mass=sums.soft_mass + q, soft_depth=depth)
 
     @inlined
     def add_run(row_sums: Sums, run: Sums) -> Sums:
         folded = (rows.over_classes(lanes, operator.add) for lanes in run)
         return Sums(*map(operator.add, row_sums, folded))
 
-    def rest_of(sums: Sums) -> Vec:
+    def sumexp_m1_of(sums: Sums) -> Vec:
         return sums.below + (sums.ties - 1.0)
 
     @inlined
     def log_sum_of(sums: Sums) -> Vec:
-        return log1p(rest_of(sums), rows.real)
+        return log1p(sumexp_m1_of(sums), rows.real)
 
     @inlined
     def no_totals() -> Totals:
@@ -121,7 +121,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def skip(job: LossJob, group: Group) -> None:
         store_loss(job, group, full(0, F64))
-        for which in (TOP, REST, SPREAD):
+        for which in (TOP, SUMEXP_M1, SOFT_MASS):
             rows.saved(job, group, which).store(full(0, F64))
 
     @inlined
@@ -129,7 +129,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         job: LossJob, group: Group, top: Vec, sums: Sums, log_sum: Vec, totals: Totals
     ) -> Totals:
         settings = job.settings
-        loss = fma(sums.spread, log_sum, -sums.spread_depth)
+        loss = fma(sums.soft_mass, log_sum, -sums.soft_depth)
         share = weight = rows.per_row_factor(group, job.at.row_weight)
         if not variant.dense:
             label_weight = rows.label_weight(job, group)
@@ -147,8 +147,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
         store_loss(job, group, loss)
         rows.saved(job, group, TOP).store(top)
-        rows.saved(job, group, REST).store(rest_of(sums))
-        rows.saved(job, group, SPREAD).store(sums.spread)
+        rows.saved(job, group, SUMEXP_M1).store(sumexp_m1_of(sums))
+        rows.saved(job, group, SOFT_MASS).store(sums.soft_mass)
         if stats:
             entropy = log_sum - sums.mean_depth / (sums.below + sums.ties)
             rows.per_row(group, job.at.entropy).store(entropy)

@@ -8,7 +8,7 @@ from ...series import UNDERFLOW
 from ..jobs import DivergenceJob, DivergenceTerms, DivergenceVariant
 from ..simd.maths import exp, exp_terms, log1p_terms
 from ..simd.vector import Operand, Vec, any_lane, fma, where
-from .rows import Group, Rows
+from .rows import Group, RowAccess
 
 
 class Both(NamedTuple):
@@ -33,7 +33,7 @@ class Terms(NamedTuple):
 
     base: Vec  # S or T. The next four are in units of it
     divergence: Vec
-    pull: Vec
+    grad_term: Vec
     difference: Vec  # S - T
     student: Vec  # S
     at_top: Vec  # of the student
@@ -49,8 +49,8 @@ def _exact_difference(a: Vec, b: Vec) -> tuple[Vec, Vec]:
 
 class Pairs:
     def __init__(self, variant: DivergenceVariant) -> None:
-        self.kind, self.rows = variant.kind, Rows(variant.rows)
-        self._teacher = Rows(
+        self.kind, self.rows = variant.kind, RowAccess(variant.rows)
+        self._teacher = RowAccess(
             variant.rows._replace(scaled=variant.teacher_scaled, softcap=variant.teacher_softcap)
         )
         # The difference of two 16-bit numbers loses next to nothing.
@@ -83,7 +83,9 @@ class Pairs:
     def origin(self, row: DivergenceRow) -> Origin:
         real, tops = self.rows.real, (row.student_top, row.teacher_top)
         one = fma(row.shift, 0.0, 1.0)  # a NaN on either side then reaches every class
-        peaks = (one / (1.0 + rest) for rest in (row.student_rest, row.teacher_rest))
+        peaks = (
+            one / (1.0 + sumexp_m1) for sumexp_m1 in (row.student_sumexp_m1, row.teacher_sumexp_m1)
+        )
         return Origin(*(x.to(real) for x in (*tops, *_exact_difference(*tops), *peaks, row.shift)))
 
     def terms(self, job: DivergenceJob, y: Both, origin: Origin) -> Terms:
@@ -110,15 +112,18 @@ class Pairs:
         difference = where(on_student, -less_one, less_one)
         if self.kind == "mixed":
             term, log_mixture = _mixed(job.terms, is_far, u, e, less_one, below)
-            pull = where(on_student, -log_mixture, e * (u - log_mixture))
+            grad_term = where(on_student, -log_mixture, e * (u - log_mixture))
         else:
             unbounded = where(base == 0, 0.0, unbounded)
             above = fma(unbounded, less_one, -below)
             if self.kind == "forward":
-                term, pull = where(on_student, below, above), difference
+                term, grad_term = where(on_student, below, above), difference
             else:
-                term, pull = where(on_student, above, below), where(on_student, -unbounded, e * u)
-        return Terms(base, term, pull, difference, where(on_student, 1.0, e), depth == 0)
+                term, grad_term = (
+                    where(on_student, above, below),
+                    where(on_student, -unbounded, e * u),
+                )
+        return Terms(base, term, grad_term, difference, where(on_student, 1.0, e), depth == 0)
 
 
 def _mixed(

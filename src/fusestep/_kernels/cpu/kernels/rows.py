@@ -42,7 +42,7 @@ from ..simd.vector import (
     where,
 )
 
-TOP, REST, SPREAD = range(3)  # the rows of `saved`
+TOP, SUMEXP_M1, SOFT_MASS = range(3)  # the rows of `saved`
 IGNORED, BAD = -1, -2  # in place of a label
 # Vectors summed in the working precision before the sum moves to float64. This bounds the
 # rounding error, however long the row.
@@ -68,7 +68,7 @@ def _loaded_or(address: Vec, load: Callable[[], Vec], default: Vec) -> Vec:
     return branch(address == 0, lambda: default, lambda: load().to(F64))
 
 
-class Rows:
+class RowAccess:
     """Emits one variant's accesses and its logit transform."""
 
     def __init__(self, variant: LossVariant) -> None:
@@ -255,7 +255,7 @@ class Rows:
         x = self.pad(job, group, j, x, logits) if self.bundled else x
         self.out(job, group, j).store(x, HALF_UP)
 
-    def spread_target(self, job: LossJob, group: Group, j: Vec) -> Vec:
+    def soft_part(self, job: LossJob, group: Group, j: Vec) -> Vec:
         """q, but for an index target's own term."""
         settings = job.settings
         q = full(1, self.real) * settings.target_shift
