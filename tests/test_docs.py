@@ -11,27 +11,19 @@ from packaging.version import Version
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 NEEDS = {"huggingface.md": "accelerate", "onnxruntime.md": "onnx", "trl.md": "trl"}
 
 
-def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
+def test_pages_run(page, tmp_path, monkeypatch):
+    """`make docs` checks their links."""
     text, namespace = page.read_text(), {}
     if page.name in NEEDS:
         pytest.importorskip(NEEDS[page.name])
     monkeypatch.chdir(tmp_path)
     for code in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(code, str(page), "exec"), namespace)
-    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
-        target = page.parent / name if name else page
-        assert target.exists(), name
-        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 PACKAGES = {  # and what their examples need
@@ -50,12 +42,20 @@ def test_every_public_function_has_an_example_that_runs(name, monkeypatch):
     monkeypatch.chdir(ROOT)
     package = importlib.import_module(name)
     public = [item for item in map(partial(getattr, package), package.__all__) if callable(item)]
+    reference = (ROOT / "docs" / "api.md").read_text()
+    for each in package.__all__:
+        assert f"::: {name}.{each}\n" in reference or not callable(getattr(package, each))
     results = [item for item in public if hasattr(item, "_fields")]  # which nobody calls
     assert not [item for item in public if item not in results and ">>>" not in item.__doc__]
     owners = [owner for item in public for owner in getattr(item, "__mro__", [item])]
     for module in {owner.__module__ for owner in owners}:
         if module.startswith("fusestep."):
             assert not doctest.testmod(importlib.import_module(module)).failed
+
+
+def test_every_example_is_in_the_index():
+    index = (ROOT / "examples" / "README.md").read_text()
+    assert not [script for script in ROOT.glob("examples/*.py") if script.name not in index]
 
 
 def test_the_floors_that_are_tested_are_those_declared():
