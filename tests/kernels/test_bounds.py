@@ -5,14 +5,18 @@ import re
 import sys
 
 import pytest
+import torch
 from llvmlite.binding import llvm_version_info
 
-from tests.helpers import DTYPES, run_python
+from tests.helpers import run_python
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize(  # float16's accesses are bfloat16's
-    "dtype", [*DTYPES[:3], pytest.param(DTYPES[3], marks=pytest.mark.slow)], ids=str
+@pytest.mark.parametrize(  # the last two add no kind of access
+    "dtype",
+    [torch.float32, torch.bfloat16]
+    + [pytest.param(dtype, marks=pytest.mark.slow) for dtype in (torch.float64, torch.float16)],
+    ids=str,
 )
 def test_every_tensor_may_touch_a_protected_page(dtype):
     code = f"import torch; from tests.kernels.protected_pages import main; main({dtype})"

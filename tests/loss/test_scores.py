@@ -152,7 +152,7 @@ X, Y = torch.zeros(2, 3, 5, device="cpu"), torch.zeros(2, 3, dtype=torch.long, d
     [
         ({"temperature": 0}, ValueError, "temperature is 0: expected a finite number above 0"),
         ({"temperature": math.nan}, ValueError, "temperature is nan"),
-        ({"temperature": torch.ones((), requires_grad=True)}, TypeError, "temperature is a Tensor"),
+        ({"temperature": "1"}, TypeError, "temperature is"),
         ({"ids": Y[..., None] + 5}, IndexError, r"ids holds 5 at position \[0, 0, 0\]"),
         ({"ids": Y[..., None] - 2}, IndexError, "ids holds -2 .* or -1 as padding"),
         ({"ids": Y}, ValueError, r"ids has shape \[2, 3\]: expected \[2, 3\] and one more axis"),

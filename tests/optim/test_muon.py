@@ -167,13 +167,17 @@ def test_gradients_whose_norm_float32_cannot_hold(size):
     torch.testing.assert_close(param, -orthogonalised(param.grad).float(), atol=1e-4, rtol=0)
 
 
-def test_runs_are_single_steps_if_torch_may_round_float32_gemms(monkeypatch):
+def test_runs_are_single_steps_if_torch_may_round_float32_gemms():
     def lengths():
         return list(map(len, newton_schulz._runs([USUAL] * 5, torch.ones(1, 2, 8))))
 
     assert lengths() == [5]
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
-    assert lengths() == [1] * 5
+    settings = torch.backends.mkldnn.matmul
+    usual, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        assert lengths() == [1] * 5
+    finally:
+        settings.fp32_precision = usual
 
 
 def mixed(dtype=F32, **options):

@@ -123,3 +123,13 @@ def test_convert_command(capsys):
         assert main(["convert", bad]) == 2
         assert message in capsys.readouterr().err
     assert main(["parity", "no such file"]) == 2
+
+
+def test_a_log_of_0_2_resumes(tmp_path, capsys):
+    rows = [
+        {"seed": 0, "atol": None, "rtol": None, "max_elements": 10000000},
+        {"line": LINE, "verdict": "pass", "detail": "", "errors": {}},
+    ]
+    (tmp_path / "checkpoint.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert main(["parity", "--config", LINE, "--log-dir", str(tmp_path)]) == 0
+    assert "1 of these verdicts come from the checkpoint" in capsys.readouterr().out

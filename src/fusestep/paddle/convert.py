@@ -72,7 +72,7 @@ def _variables(options: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(options: Options) -> Options:
     variables = _variables(options._asdict())
-    defaults = {name: Options._field_defaults[name] for name in variables}
+    defaults = {name: getattr(Options(), name) for name in variables}
     return options._replace(**defaults).checked()._replace(**variables)
 
 
