@@ -26,6 +26,8 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            show_overloads: false
+            show_root_toc_entry: false
             separate_signature: true
             show_signature_annotations: true
             merge_init_into_class: true

@@ -44,7 +44,8 @@ def test_every_public_function_has_an_example_that_runs(name, monkeypatch):
     public = [item for item in map(partial(getattr, package), package.__all__) if callable(item)]
     reference = (ROOT / "docs" / "api.md").read_text()
     for each in package.__all__:
-        assert f"::: {name}.{each}\n" in reference or not callable(getattr(package, each))
+        is_listed = re.search(rf" {name}\.{each}\b", reference)
+        assert is_listed or not callable(getattr(package, each))
     results = [item for item in public if hasattr(item, "_fields")]  # which nobody calls
     assert not [item for item in public if item not in results and ">>>" not in item.__doc__]
     owners = [owner for item in public for owner in getattr(item, "__mro__", [item])]

@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     optimizers,
     recurrent,
     resizing,
+    selection,
     windows,
 )
 from .links import link_gradients

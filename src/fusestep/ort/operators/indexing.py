@@ -22,17 +22,6 @@ def _reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Any
     return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in sizes])
 
 
-@operator("Pad", ONNX)
-def _pad(
-    node: Node, x: Tensor, amounts: Any = None, value: Any = None, axes: Any = None, **rest: Any
-) -> Any:
-    """The gradient of a Pad is one by negative amounts, which onnx's own may refuse."""
-    if amounts is None or axes is not None or rest.get("mode", "constant") != "constant":
-        return NotImplemented
-    last_axis_first = amounts.view(2, -1).T.flip(0).flatten().tolist()
-    return torch.nn.functional.pad(x, last_axis_first, value=0 if value is None else value.item())
-
-
 def _from_the_start(indices: Tensor, size: int) -> Tensor:
     return torch.where(indices < 0, indices + size, indices).long()
 

@@ -98,6 +98,20 @@ def _layer_norm_grad(
     return aten.native_layer_norm_backward(dY, X, shape, *statistics, scale, scale, wanted)
 
 
+@operator("LpNormalization", ONNX)
+def _normalised(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Any:
+    norm = torch.linalg.vector_norm(x, p, axis, keepdim=True)
+    return x / norm.where(norm != 0, 1)
+
+
+@operator("LRN", ONNX)
+def _local_response_norm(
+    node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Any:
+    """A window of even size reaches further up the channels in ONNX, and further down in torch."""
+    return torch.nn.functional.local_response_norm(x.flip(1), size, alpha, beta, bias).flip(1)
+
+
 def _axes_from(axis: int, x: Tensor) -> list[int]:
     return list(range(axis % x.ndim, x.ndim))
 

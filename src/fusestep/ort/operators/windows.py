@@ -184,3 +184,8 @@ def _average_pool_grad(node: Node, dY: Tensor, X: Tensor, **rest: Any) -> Any:
 @operator("GlobalAveragePool", ONNX)
 def _global_average_pool(node: Node, x: Tensor) -> Any:
     return x.mean(list(range(2, x.ndim)), keepdim=True)
+
+
+@operator("GlobalMaxPool", ONNX)
+def _global_max_pool(node: Node, x: Tensor) -> Any:
+    return x.amax(list(range(2, x.ndim)), keepdim=True)
