@@ -28,9 +28,10 @@ from .support import Support
 
 
 class Scores(NamedTuple):
-    """Of L = log_softmax(z), in float32 (float64 for float64). All are 0 in ignored rows.
+    """The scores of each row, from its logits z after the temperature, and L = log_softmax(z).
 
-    The first four are differentiable. All but `selected` have the target's shape.
+    They are float32 (float64 for float64), and 0 in ignored rows. The first four are
+    differentiable. All but `selected` have the target's shape.
 
     Attributes:
         log_prob: L at the target. None without one.

@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class LossStats(NamedTuple):
-    """One detached number a row, ignored rows included, of the logits after scale and softcap."""
+    """Statistics of each row's logits, after the scale and the softcap.
+
+    They are detached, and ignored rows have them too.
+    """
 
     logsumexp: Tensor
     entropy: Tensor

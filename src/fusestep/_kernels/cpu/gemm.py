@@ -63,6 +63,7 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0)
         tiles_across=across,
         tiles=tiles,
         blocks=count * tiles,
+        threads=threads,
         scratch=-(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE,
     )
     launch(kernel("gemm"), pack(job), job.blocks, results=1)

@@ -199,7 +199,8 @@ class GemmJob(NamedTuple):
     tiles_across: int
     tiles: int  # of each matrix
     blocks: int
-    scratch: int  # the address of GEMM_SCRATCH bytes for each thread
+    threads: int
+    scratch: int  # the address of GEMM_SCRATCH bytes for each of them
 
 
 # The sums of a patch of `out` fill 24 of AVX-512's 32 registers.

@@ -74,7 +74,7 @@ def set_buffer_limit(max_bytes: int) -> int:
 
 
 def release_buffers() -> int:
-    """Give that idle memory back to the system now. Returns the number of bytes.
+    """Give the idle CPU memory that fusestep keeps back to the system. Returns its bytes.
 
     Examples:
         >>> _ = release_buffers()

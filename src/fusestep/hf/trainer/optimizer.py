@@ -229,8 +229,7 @@ def use_adamw(trainer: Any) -> Any:
 
     It takes over the groups and options of the AdamW that the trainer builds. The trainer's
     `max_grad_norm` and `optim_args` give the rest; "algorithm=muon" makes it a `fusestep.Muon`.
-    Call it before `train`. The trainer is changed
-    in place, and returned.
+    Call it before `train`. The trainer is changed in place, and returned.
 
     Examples:
         >>> import tempfile, torch

@@ -39,7 +39,7 @@ class Trainer(WithAdamW):
 
     A model that is patched already keeps its options. An optimizer that is passed in, or any
     `optim` but torch's AdamW, is used as it is, with the usual clipping. `optim_args` takes
-    `weight_update`, `state_dtype`, `seed`, `amsgrad` and `step_in_backward`.
+    `algorithm`, `weight_update`, `state_dtype`, `seed`, `amsgrad` and `step_in_backward`.
 
     Args:
         token_accuracy: Also log the share of labels that the model predicts. It needs no logits.

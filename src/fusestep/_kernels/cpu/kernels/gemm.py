@@ -21,7 +21,7 @@ from ..jobs import (
     GemmJob,
     Matrix,
 )
-from ..simd.access import Span, fetch_and_increment
+from ..simd.access import Span
 from ..simd.binding import inlined
 from ..simd.vector import F32, Vec, fma, full, minimum, transposed
 from .common import claim_block, job_reader
@@ -46,9 +46,9 @@ def from_stack(first: Matrix, number: Vec) -> Matrix:
 
 
 @inlined
-def take_scratch(job: GemmJob, thread_counter: Vec) -> tuple[Vec, Matrix]:
-    """This thread's memory for a slab, and for a band whose columns are adjacent rows."""
-    slab = job.scratch + fetch_and_increment(thread_counter) * GEMM_SCRATCH
+def scratch_of(job: GemmJob, thread: Vec) -> tuple[Vec, Matrix]:
+    """A thread's memory for a slab, and for a band whose columns are adjacent rows."""
+    slab = job.scratch + thread * GEMM_SCRATCH
     zero = slab * 0
     return slab, Matrix(slab + SLAB_BYTES, zero, zero + SIZE, zero + BAND_ROWS * SIZE)
 
@@ -164,7 +164,10 @@ def build(_: None) -> Callable[[int], None]:
 
     def kernel(memory: int) -> None:
         job, thread_counter = read_job(memory)
-        slab, band = take_scratch(job, thread_counter)
+        thread = claim_block(thread_counter)
+        if thread >= job.threads:  # their number has been raised since the scratch was made
+            return
+        slab, band = scratch_of(job, thread)
         while True:
             block = claim_block(memory)
             if block >= job.blocks:
