@@ -167,9 +167,9 @@ def divergence(
         >>> divergence(student, teacher), divergence(student, teacher, beta=0.5)
         (tensor(0.6931), tensor(0.2158))
     """
-    input, teacher_input = (
-        computed(each, "fusestep.divergence") for each in (input, teacher_input)
-    )
+    input = computed(input, "fusestep.divergence")
+    if not isinstance(teacher_input, TopK):
+        teacher_input = computed(teacher_input, "fusestep.divergence")
     check_floating("input", input)
     _refuse_dtensors(input, teacher_input, mask, normalizer)
     class_axis(-1, input.ndim)
