@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from packaging.version import Version
 
 from fusestep import ort
@@ -190,3 +191,22 @@ def test_a_value_taken_from_a_weight_does_not_follow_its_update(op, others, expe
     session = ort.Session(model_of(nodes, feeds, ["out"], state))
     np.testing.assert_array_equal(session.run(None, feeds)[0], -expected(weights))
     np.testing.assert_allclose(session.state["weights"], weights - 0.5, atol=1e-5)
+
+
+@pytest.mark.parametrize("shapes", [[(4,), (3, 1)], [(), (2, 3, 4)], [(3, 4), (1, 1, 4)]], ids=str)
+def test_the_gradient_of_a_where_is_summed_over_what_it_broadcast(shapes):
+    """The nodes are those that 1.19.2 builds."""
+    a, b = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    picks = torch.rand(2, 3, 4) < 0.5
+    upstream = torch.randn(picks.shape)
+    torch.where(picks, a, b).backward(upstream)
+    nodes = [
+        make_node("Where", ["picks", "a", "b"], ["y"]),
+        make_node("Where", ["picks", "y_grad", "ZeroConstant_Type1"], ["a_grad"]),
+        make_node("Where", ["picks", "ZeroConstant_Type1", "y_grad"], ["b_grad"]),
+    ]
+    feeds = {"picks": picks, "a": a, "b": b, "y_grad": upstream}
+    feeds = {name: tensor.detach().numpy() for name, tensor in feeds.items()}
+    model = model_of(nodes, feeds, ["a_grad", "b_grad"], {"ZeroConstant_Type1": np.zeros(1, "f")})
+    for found, leaf in zip(ort.Session(model).run(None, feeds), (a, b), strict=True):
+        torch.testing.assert_close(torch.from_numpy(found), leaf.grad)

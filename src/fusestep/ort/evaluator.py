@@ -45,6 +45,10 @@ def _require_real_bfloat16(graph: Any) -> None:
         )
 
 
+def _is_standard(node: Any) -> bool:
+    return not node.domain and onnx.defs.has(node.op_type)
+
+
 def _copied(value: Any) -> Any:
     return [_copied(item) for item in value] if isinstance(value, list) else np.array(value)
 
@@ -101,13 +105,13 @@ class Evaluator(ReferenceEvaluator):
             )
         for node in () if views_stay_valid else self.rt_nodes_:
             operator = OPERATORS.get((node.domain, node.op_type))
-            if not (operator and operator.on_numpy):  # those give their state back on purpose
+            # Training operators give their state back on purpose.
+            if _is_standard(node) or not (operator and operator.on_numpy):
                 node.run = functools.partial(_run_without_views, node.run)
 
     def _load_impl(self, node: onnx.NodeProto, *args: Any) -> Any:
         operator = OPERATORS.get((node.domain, node.op_type))
-        is_standard = not node.domain and onnx.defs.has(node.op_type)
-        if operator and (operator.on_numpy or not is_standard):
+        if operator and (operator.on_numpy or not _is_standard(node)):
             return functools.partial(HostedNode, operator=operator, standard=None)
         try:
             standard = super()._load_impl(node, *args)

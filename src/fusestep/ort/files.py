@@ -68,15 +68,22 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if companion.exists():
             # Readers of either name must not find an old companion beside the new file.
             if beside_link.exists() and beside_link.resolve() != beside_target.resolve():
-                with replacing(beside_link) as copy:
-                    shutil.copyfile(companion, copy)
-            _move(companion, beside_target.resolve(), target)
+                _copy(companion, beside_link)
+            if beside_target.is_symlink():  # A rename cannot reach another file system.
+                _copy(companion, beside_target)
+            else:
+                _move(companion, beside_target, target)
         _move(draft, target, target)
 
 
 def companions(path: PathLike) -> tuple[Path, Path]:
     """Where the tensors that do not fit a file may be: beside that name, or beside its target."""
     return Path(f"{os.fspath(path)}.data"), Path(f"{Path(path).resolve()}.data")
+
+
+def _copy(source: Path, place: Path) -> None:
+    with replacing(place) as draft:
+        shutil.copyfile(source, draft)
 
 
 def _move(draft: Path, place: Path, mode_from: Path) -> None:

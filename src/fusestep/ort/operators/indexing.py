@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import as_numpy, as_tensor
 from .registry import ONNX, Node, Outputs, operator
 
 
@@ -69,7 +68,7 @@ def _slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any)
 def _slice(
     node: Node, x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> Outputs:
-    return (x[tuple(_slices(x.shape, starts, ends, axes, steps))].copy(),)
+    return (x[tuple(_slices(x.shape, starts, ends, axes, steps))],)
 
 
 @operator("SliceGrad", on_numpy=True)
@@ -83,20 +82,24 @@ def _slice_grad(
     steps: Any = None,
 ) -> Outputs:
     dX = np.zeros(shape, dY.dtype)
-    part = dX[tuple(_slices(dX.shape, starts, ends, axes, steps))]
-    # 1.19.2's gradient of a Where leaves out the sum over the axes that it broadcast.
-    part[...] = as_numpy(as_tensor("dY", dY).sum_to_size(part.shape))
+    dX[tuple(_slices(dX.shape, starts, ends, axes, steps))] = dY
     return (dX,)
+
+
+@operator("SummedWhere", ONNX)
+def _summed_where(node: Node, condition: Tensor, x: Tensor, y: Tensor, shape: Tensor) -> Any:
+    """No file holds this operator: `links` makes it of a Where's gradient."""
+    return torch.where(condition, x, y).sum_to_size(shape.tolist())
 
 
 @operator("Squeeze", ONNX, on_numpy=True)
 def _squeeze(node: Node, x: np.ndarray, axes: Any = None) -> Outputs:
-    return (np.squeeze(x, None if axes is None else tuple(np.ravel(axes))).copy(),)
+    return (np.squeeze(x, None if axes is None else tuple(np.ravel(axes))),)
 
 
 @operator("Unsqueeze", ONNX, on_numpy=True)
 def _unsqueeze(node: Node, x: np.ndarray, axes: Any) -> Outputs:
-    return (np.expand_dims(x, tuple(np.ravel(axes))).copy(),)
+    return (np.expand_dims(x, tuple(np.ravel(axes))),)
 
 
 @operator("Trilu")

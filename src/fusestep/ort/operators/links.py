@@ -1,6 +1,7 @@
 """What a gradient node must know of its forward node, and is not told by ONNX Runtime's graphs."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 
@@ -26,9 +27,10 @@ def _name_at(names: Sequence[str], index: int) -> str:
     return names[index] if index < len(names) else ""
 
 
-def link_gradients(nodes: Sequence[Any]) -> None:
+def link_gradients(nodes: MutableSequence[Any]) -> None:
     _borrow_inputs(nodes)
     _mend_scatters(nodes)
+    _mend_wheres(nodes)
 
 
 def _mend_scatters(nodes: Sequence[Any]) -> None:
@@ -53,6 +55,24 @@ def _mend_scatters(nodes: Sequence[Any]) -> None:
                 others = [a for a in node.attribute if a.name != "reduction"]
                 del node.attribute[:]
                 node.attribute.extend([*others, reduction])
+
+
+def _mend_wheres(nodes: MutableSequence[Any]) -> None:
+    """1.19.2's gradient of a Where leaves out the sum over the axes that it broadcast.
+
+    For each operand it is another Where, which has the upstream gradient in that operand's place.
+    """
+    wheres = [node for node in nodes if node.op_type == "Where"]
+    forwards = {(node.input[0], f"{node.output[0]}_grad"): node for node in wheres}
+    for node, place in itertools.product(wheres, (1, 2)):
+        forward = forwards.get((node.input[0], node.input[place]))
+        if forward and node.input[3 - place].startswith("ZeroConstant"):
+            # The shape is taken beside the forward node, so that the operand can be freed.
+            shape = f"{node.output[0]}_fusestep_shape"
+            measure = type(node)(op_type="Shape", input=[forward.input[place]], output=[shape])
+            nodes.insert(list(nodes).index(forward), measure)
+            node.op_type = "SummedWhere"
+            node.input.append(shape)
 
 
 def _borrow_inputs(nodes: Sequence[Any]) -> None:
