@@ -54,9 +54,10 @@ def kernel(name: str, variant: Hashable = None) -> Kernel:
     """The compiled `build(variant)` of the module `kernels.<name>`."""
     key = (name, variant)
     if key not in _loaded:
+        target = _target()  # Found now, since taking the locks during a compile could deadlock.
         with _using_numba():
             if key not in _loaded:
-                _loaded[key] = _load_or_compile(name, variant)
+                _loaded[key] = _load_or_compile(name, variant, target)
     return _loaded[key]
 
 
@@ -67,16 +68,24 @@ def cache_directory() -> Path:
 
 
 @functools.cache
-def processor_features() -> frozenset[str]:
-    """Of the processor that the kernels are compiled for, as LLVM writes them: "+avx2"."""
+def _target() -> tuple[str, str, str]:
+    """What the kernels are compiled for: LLVM's triple, processor and features."""
     with _using_numba():
-        return frozenset(_codegen().magic_tuple()[2].split(","))
+        return _codegen().magic_tuple()
+
+
+def target_triple() -> str:
+    return _target()[0]
 
 
 @functools.cache
+def processor_features() -> frozenset[str]:
+    """As LLVM writes them: "+avx2"."""
+    return frozenset(_target()[2].split(","))
+
+
 def instruction_set() -> str:
-    with _using_numba():
-        triple, processor, _ = _codegen().magic_tuple()
+    triple, processor, _ = _target()
     known = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX"}
     baseline = "SSE2" if triple.startswith("x86") else "NEON" if triple[0] == "a" else "generic"
     name = next((known[flag] for flag in known if flag in processor_features()), baseline)
@@ -102,8 +111,8 @@ def _toolchain() -> str:
     return f"{digest.hexdigest()} {numba.__version__} {llvmlite.__version__}"
 
 
-def _load_or_compile(name: str, variant: Hashable) -> Kernel:
-    identity = f"{name} {variant!r} {_codegen().magic_tuple()} {_toolchain()}"
+def _load_or_compile(name: str, variant: Hashable, target: tuple[str, ...]) -> Kernel:
+    identity = f"{name} {variant!r} {target} {_toolchain()}"
     stem = f"{name}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     path = cache_directory() / f"{stem}.bin"
     if payload := _read_checked(path):

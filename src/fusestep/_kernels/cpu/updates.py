@@ -1,6 +1,8 @@
 """Launches the kernels that work on lists of tensors: the updates, and the sum of squares."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,15 @@ from .threads import launch, pack
 MOST_BLOCKS = 256
 
 
-def _partition(table: np.ndarray, starts: np.ndarray) -> Partition:
-    """It points into both arrays, so the caller must keep them alive."""
+@contextmanager
+def _partitioned(table: np.ndarray) -> Iterator[Partition]:
+    """It holds the addresses of arrays, which live as long as the block."""
+    starts = piece_starts(table, PIECE)
     pieces = int(starts[-1])
     wanted_blocks = min(MOST_BLOCKS, max(1, int(table[:, 0].sum()) // PIECE))
     per_block = max(1, -(-pieces // wanted_blocks))
     blocks = -(-pieces // per_block)
-    addresses = table.ctypes.data, starts.ctypes.data
-    return Partition(*addresses, len(table), pieces, per_block, blocks)
+    yield Partition(table.ctypes.data, starts.ctypes.data, len(table), pieces, per_block, blocks)
 
 
 def adam(
@@ -34,11 +37,9 @@ def adam(
 ) -> None:
     if skip is not None and skip.item():
         return
-    starts = piece_starts(batch.table, PIECE)
-    partition = _partition(batch.table, starts)
     factor = 1.0 if grad_factor is None else grad_factor.item()
-    job = AdamJob(
-        partition,
+    job = partial(
+        AdamJob,
         lr=float(spec.lr),
         beta1=spec.beta1,
         beta2=spec.beta2,
@@ -59,7 +60,7 @@ def adam(
         write_weight=spec.write_weight,
         write_delta=spec.write_delta,
     )
-    _run("adam", variant, job, counts_step=spec.step is None)
+    _run("adam", variant, job, batch, counts_step=spec.step is None)
 
 
 def momentum(
@@ -67,39 +68,47 @@ def momentum(
 ) -> None:
     if skip is not None and skip.item():
         return
-    starts = piece_starts(batch.table, PIECE)
-    partition = _partition(batch.table, starts)
     factor = 1.0 if grad_factor is None else grad_factor.item()
-    job = MomentumJob(partition, spec.momentum, factor, spec.nesterov, spec.seed or 0)
-    _run("momentum", MuonVariant(batch.dtypes, spec.seed is not None), job, counts_step=False)
+    job = partial(
+        MomentumJob,
+        momentum=spec.momentum,
+        grad_factor=factor,
+        nesterov=spec.nesterov,
+        seed=spec.seed or 0,
+    )
+    _run(
+        "momentum", MuonVariant(batch.dtypes, spec.seed is not None), job, batch, counts_step=False
+    )
 
 
 def descend(batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None:
     if skip is not None and skip.item():
         return
-    starts, lr = piece_starts(batch.table, PIECE), float(spec.lr)
-    partition = _partition(batch.table, starts)
-    job = DescentJob(partition, lr, lr * spec.weight_decay, spec.cautious, spec.seed or 0)
-    _run("descend", MuonVariant(batch.dtypes, spec.seed is not None), job, counts_step=True)
+    lr = float(spec.lr)
+    job = partial(
+        DescentJob, lr=lr, decay=lr * spec.weight_decay, cautious=spec.cautious, seed=spec.seed or 0
+    )
+    _run("descend", MuonVariant(batch.dtypes, spec.seed is not None), job, batch, counts_step=True)
 
 
-def _run(name: str, variant: Hashable, job: Any, counts_step: bool) -> None:
+def _run(
+    name: str,
+    variant: Hashable,
+    job: Callable[[Partition], Any],
+    batch: UpdateBatch,
+    counts_step: bool,
+) -> None:
     # Both compile before either runs, so that an interrupt is unlikely to fall between them.
     update, count_steps = kernel(name, variant), kernel("count_steps")
-    launch(update, pack(job), job.partition.blocks)
-    if counts_step:
-        launch(count_steps, pack(job.partition), 1)
+    with _partitioned(batch.table) as partition:
+        launch(update, pack(job(partition)), partition.blocks)
+        if counts_step:
+            launch(count_steps, pack(partition), 1)
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
-    table = norm_table(tensors)
-    starts = piece_starts(table, PIECE)
-    partition = _partition(table, starts)
-    memory = launch(
-        kernel("sum_of_squares", tensors[0].dtype),
-        pack(partition),
-        partition.blocks,
-        partition.blocks,
-    )
+    add_squares = kernel("sum_of_squares", tensors[0].dtype)
+    with _partitioned(norm_table(tensors)) as partition:
+        memory = launch(add_squares, pack(partition), partition.blocks, partition.blocks)
     sums = memory[len(memory) - partition.blocks :]
     return torch.scalar_tensor(sum(sums), dtype=torch.float64, device="cpu")

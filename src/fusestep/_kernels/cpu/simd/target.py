@@ -1,14 +1,10 @@
 """What the target's instruction set has, where the code that is emitted depends on it."""
 
-import functools
-
-from numba.core.registry import cpu_target
+from ..build import processor_features, target_triple
 
 
-@functools.cache
 def _has(x86_feature: str) -> bool:
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return x86_feature in features.split(",") or triple.startswith(("aarch64", "arm64"))
+    return x86_feature in processor_features() or target_triple().startswith(("aarch64", "arm64"))
 
 
 def converts_float16() -> bool:
@@ -21,4 +17,4 @@ def fuses_multiply_add() -> bool:
 
 
 def is_x86() -> bool:
-    return bool(cpu_target.target_context.codegen().magic_tuple()[0].startswith("x86"))
+    return target_triple().startswith("x86")
