@@ -158,7 +158,7 @@ def compare(options: argparse.Namespace) -> dict[str, list[tuple[float, float, i
 def summarize(history: dict[str, list[tuple[float, float, int]]], bfloat16: bool) -> bool:
     """Gives whether the curves agree."""
     results = {side: torch.tensor(steps, dtype=torch.float64).T for side, steps in history.items()}
-    print(f"{'median step':>12}", *(f"{r[1].quantile(0.5):9.2f}s" for r in results.values()))
+    print(f"{'median step':>12}", *(f"{r[1].quantile(0.5):9.3f}s" for r in results.values()))
     print(f"{'peak MiB':>12}", *(f"{r[2].max() / 2**20:10.0f}" for r in results.values()))
     print()
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusestep
+from fusestep.bench.timing import Contender, peak_bytes
 from tests.helpers import assert_loss_matches_torch, loss_and_grad, run_python
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -107,19 +108,31 @@ def test_wide_rows_aligned_or_not_and_repeatably(classes, offset):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_linear_loss_with_16_bit_gemms(dtype):
-    x, head = (
-        torch.randn(rows, 64, device="cuda").to(dtype).requires_grad_() for rows in (999, 3001)
-    )
+@pytest.mark.parametrize(("width", "scratch"), [(64, 1 << 19), (640, None)], ids=["chunks", "kept"])
+def test_the_linear_loss_with_16_bit_gemms(dtype, width, scratch):
+    x = torch.randn(999, width, device="cuda").to(dtype).requires_grad_()
+    head = (torch.randn(3001, width, device="cuda") * 8 / width**0.5).to(dtype).requires_grad_()
     y = torch.randint(3001, (999,), device="cuda")
     wide = [t.detach().double().requires_grad_() for t in (x, head)]
-    exact = torch.autograd.grad(F.cross_entropy(F.linear(*wide), y) * 1024, wide)
+    exact = torch.autograd.grad(F.cross_entropy(F.linear(*wide), y) * 1000, wide)
     ours = torch.autograd.grad(
-        fusestep.linear_cross_entropy(x, head, y, max_scratch_bytes=1 << 19) * 1024, (x, head)
+        fusestep.linear_cross_entropy(x, head, y, max_scratch_bytes=scratch) * 1000, (x, head)
     )
-    stock = torch.autograd.grad(F.cross_entropy(F.linear(x, head).float(), y) * 1024, (x, head))
+    stock = torch.autograd.grad(F.cross_entropy(F.linear(x, head).float(), y) * 1000, (x, head))
     for a, b, want in zip(ours, stock, exact, strict=True):
         assert (a - want).norm() <= 1.1 * (b - want).norm()
+
+
+def test_few_rows_need_no_wide_copy_of_the_heads_gradient():
+    x, head = (
+        torch.randn(n, 1024, device="cuda").bfloat16().requires_grad_() for n in (1024, 65536)
+    )
+    y = torch.randint(65536, (1024,), device="cuda")
+    step = Contender(
+        lambda: torch.autograd.grad(fusestep.linear_cross_entropy(x, head, y), (x, head))
+    )
+    step.run()  # cuBLAS keeps a workspace.
+    assert peak_bytes(step, "cuda") < 2.2 * head.nbytes  # The logits are as large as the head.
 
 
 def test_a_bad_label_is_a_device_side_assertion():

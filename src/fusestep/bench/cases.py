@@ -27,6 +27,7 @@ _STOCHASTIC: dict[str, Any] = {
 _SPLIT: dict[str, Any] = {"dtype": bfloat16, "weight_update": "split"}
 _8BIT: dict[str, Any] = {**_STOCHASTIC, "state_dtype": "8bit"}
 _MASTERS: dict[str, Any] = {"dtype": bfloat16, "max_grad_norm": 1.0}
+_LARGE_HEAD: dict[str, Any] = {"width": 2048, "classes": 128256, "dtype": bfloat16}  # Llama 3.2 1B
 
 CPU_CASES: Cases = {
     "loss 2048x32000": partial(loss, shape=(2048, 32000)),
@@ -103,6 +104,15 @@ GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
     "loss 32x10": partial(loss, shape=(32, 10)),
     "linear 16384x768x50257 bfloat16": partial(
         linear_loss, rows=16384, width=768, classes=50257, dtype=bfloat16
+    ),
+    "linear 16384x2048x128256 bfloat16": partial(linear_loss, rows=16384, **_LARGE_HEAD),
+    "linear scores 8192x2048x128256 bfloat16": partial(linear_scores, rows=8192, **_LARGE_HEAD),
+    "linear divergence 4096x2048x128256 bfloat16": partial(
+        linear_distillation, rows=4096, **_LARGE_HEAD
+    ),
+    "top-k 4096x2048x128256 bfloat16": partial(top_k, rows=4096, k=32, **_LARGE_HEAD),
+    "top-k divergence 4096x2048x128256 bfloat16": partial(
+        top_k_distillation, rows=4096, k=32, **_LARGE_HEAD
     ),
     "adamw 1000x768": partial(adamw, tensors=1000, size=768),
     "adamw 1B bfloat16 stochastic": partial(adamw, tensors=250, size=4_000_000, **_STOCHASTIC),

@@ -97,8 +97,10 @@ def _on_heads(
     return gemm_bound(named | contenders, leaves[0], leaves[1], projections=2)
 
 
-def linear_scores(setup: Setup, rows: int, width: int, classes: int) -> Workload:
-    leaves = hidden_and_head(setup.scaled(rows), width, classes)
+def linear_scores(
+    setup: Setup, rows: int, width: int, classes: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    leaves = hidden_and_head(setup.scaled(rows), width, classes, dtype)
     functions = {
         OURS: lambda x, head, y: _objective(linear_log_probs(x, head, y)),
         "stock": lambda x, head, y: _stock_scores(F.linear(x, head), y),
@@ -109,8 +111,10 @@ def linear_scores(setup: Setup, rows: int, width: int, classes: int) -> Workload
     return _on_heads(setup, functions, leaves, torch.randint(classes, leaves[0].shape[:1]))
 
 
-def linear_distillation(setup: Setup, rows: int, width: int, classes: int) -> Workload:
-    leaves = hidden_and_head(setup.scaled(rows), width, classes)
+def linear_distillation(
+    setup: Setup, rows: int, width: int, classes: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    leaves = hidden_and_head(setup.scaled(rows), width, classes, dtype)
     teacher = [t.detach() + torch.randn_like(t) * t.std().item() / 3 for t in leaves]
     functions = {
         OURS: lambda x, w, y, v: linear_divergence(x, w, y, v, beta=BETA),
@@ -123,11 +127,13 @@ def linear_distillation(setup: Setup, rows: int, width: int, classes: int) -> Wo
 
 def _stock_top_k(x: Tensor, head: Tensor, k: int) -> list[Tensor]:
     logits = F.linear(x, head)
-    return [logits.topk(k).values - logits.logsumexp(-1, keepdim=True)]
+    return [logits.topk(k).values - logits.float().logsumexp(-1, keepdim=True)]
 
 
-def top_k(setup: Setup, rows: int, width: int, classes: int, k: int) -> Workload:
-    x, head = (leaf.detach() for leaf in hidden_and_head(setup.scaled(rows), width, classes))
+def top_k(
+    setup: Setup, rows: int, width: int, classes: int, k: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    x, head = (leaf.detach() for leaf in hidden_and_head(setup.scaled(rows), width, classes, dtype))
     contenders = {
         OURS: Contender(lambda: [linear_top_k(x, head, k).log_probs]),
         EAGER: Contender(partial(_stock_top_k, x, head, k)),
@@ -139,14 +145,16 @@ def top_k(setup: Setup, rows: int, width: int, classes: int, k: int) -> Workload
 
 def _stock_top_k_divergence(x: Tensor, head: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:
     """Its tail is one minus a sum, which is quicker than ours, and less accurate."""
-    logits = F.linear(x, head)
+    logits = F.linear(x, head).float()
     student = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)
     s, t = (torch.cat([p, (-p.logsumexp(1, True).expm1()).log()], 1) for p in (student, teacher))
     return (t.exp() * (t - s)).sum(1).mean()
 
 
-def top_k_distillation(setup: Setup, rows: int, width: int, classes: int, k: int) -> Workload:
-    leaves = hidden_and_head(setup.scaled(rows), width, classes)
+def top_k_distillation(
+    setup: Setup, rows: int, width: int, classes: int, k: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    leaves = hidden_and_head(setup.scaled(rows), width, classes, dtype)
     x, head = (t.detach() + torch.randn_like(t) * t.std().item() / 3 for t in leaves)
     teacher = linear_top_k(x, head, k, temperature=0.5)
     ours = differentiated(lambda x, w, *few: linear_divergence(x, w, TopK(*few)), leaves, *teacher)

@@ -1,4 +1,4 @@
-"""Muon's two passes over memory. Its matrix products come between them, and are torch's.
+"""Muon's two passes over memory. Its matrix products come between them.
 
 A batch of either pass has a tensor of scratch, the direction, in a role that the pass can spare.
 """

@@ -27,7 +27,14 @@ from ..rows.weights import reduced
 from .chosen_rows import ChosenRows, choose_rows, take_rows, with_flat_rows
 from .gemms import rounds_products
 from .keeping import what_to_keep
-from .projection import Projection, empty_logits, gradient_dtype, rows_a_chunk, scratch_budget
+from .projection import (
+    Projection,
+    empty_logits,
+    gradient_dtype,
+    logits_dtype,
+    rows_a_chunk,
+    scratch_budget,
+)
 
 Row = TypeVar("Row", bound=RowLoss)
 _NO_GRADIENTS = (False, False, False)
@@ -37,7 +44,7 @@ class _Pass(NamedTuple):
     """The results of one pass over the chunks."""
 
     outputs: list[Tensor]
-    grads: list[Tensor]  # the wanted ones, but for
+    grads: list[Tensor]  # the wanted ones
     factor: Tensor  # which has yet to multiply them
 
 
@@ -90,8 +97,11 @@ class Chunked(Loss, Generic[Row]):
     def backward(
         self, tensors: Tensors, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
     ) -> list[Tensor]:
-        _, grads, factor = self._run(tensors, upstreams, wanted, kept)
-        return scaled_gradients(grads, factor, tensors, wanted)
+        # The factor goes into the logits' gradient, which spares a pass over the head's. In
+        # float16, that would underflow.
+        is_final = self.dtype is not torch.float16
+        _, grads, factor = self._run(tensors, upstreams, wanted, kept, is_final)
+        return grads if is_final else scaled_gradients(grads, factor, tensors, wanted)
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
         (heads, others), device, loss = self._split(tensors), tensors[0].device, self.row_loss
@@ -105,8 +115,7 @@ class Chunked(Loss, Generic[Row]):
         return loss.reference([*logits, *others])
 
     def _logits_dtype(self, device: torch.device) -> torch.dtype:
-        wide = self.row_loss.wide_logits and not rounds_products(self.dtype, device)
-        return working_dtype(self.dtype) if wide else self.dtype
+        return logits_dtype(self.row_loss.wide_logits, self.dtype, device)
 
     def _empty_kept_logits(self, tensors: Tensors) -> list[Tensor]:
         """For each head, if they are kept."""
@@ -129,9 +138,17 @@ class Chunked(Loss, Generic[Row]):
         return [*(blank.expand(*x.shape[:-1], weight.shape[0]) for x, weight, _ in heads), *others]
 
     def _run(
-        self, tensors: Tensors, upstreams: Tensors, wanted: Flags, kept_logits: Tensors = ()
+        self,
+        tensors: Tensors,
+        upstreams: Tensors,
+        wanted: Flags,
+        kept_logits: Tensors = (),
+        is_final: bool = False,
     ) -> _Pass:
-        """A pass that wants no gradient fills `kept_logits`. One that wants some uses them up."""
+        """A pass that wants no gradient fills `kept_logits`. One that wants some uses them up.
+
+        With `is_final`, the gradients lack no factor.
+        """
         device, shape, loss = tensors[0].device, tensors[0].shape[:-1], self.row_loss
         inputs = self._with_blank_logits(tensors)
         inputs[loss.heads :] = map(_readable, inputs[loss.heads :])
@@ -152,12 +169,14 @@ class Chunked(Loss, Generic[Row]):
         blanks = with_flat_rows(inputs[: loss.heads], None, shape, device)
         inputs = blanks + with_flat_rows(inputs[loss.heads :], loss.per_row, shape, device)
         upstreams = with_flat_rows(list(map(_readable, upstreams)), None, shape, device)
-        scale = self._scale(inputs, upstreams, chosen, factor) if any(wanted) else None
+        scale = None
+        if any(wanted):
+            scale = factor if is_final else self._scale(inputs, upstreams, chosen, factor)
         if scale is not None:
             upstreams = [None if upstream is None else upstream * scale for upstream in upstreams]
             factor = torch.where(scale == 0, 0, factor / scale)
         with torch.autocast(device.type, enabled=False):
-            heads, chunk_rows = self._projections(tensors, chosen, wanted, kept_logits)
+            heads, chunk_rows = self._projections(tensors, chosen, wanted, kept_logits, is_final)
             outputs = self._run_chunks(heads, chunk_rows, chosen, inputs, upstreams, wanted)
         grads = heads[0].gradients()
 
@@ -187,15 +206,19 @@ class Chunked(Loss, Generic[Row]):
         return (13 - bound.log2().ceil().clamp(-100, 100)).exp2()
 
     def _projections(
-        self, tensors: Tensors, chosen: ChosenRows, wanted: Flags, kept_logits: Tensors
+        self,
+        tensors: Tensors,
+        chosen: ChosenRows,
+        wanted: Flags,
+        kept_logits: Tensors,
+        is_final: bool,
     ) -> tuple[list[Projection], int]:
         """One for each head, with its memory; and the number of rows in a chunk."""
         device, (operands, _) = tensors[0].device, self._split(tensors)
-        budget, logits_dtype = (
-            scratch_budget(self.max_scratch_bytes, device),
-            self._logits_dtype(device),
-        )
-        heads = [Projection(each, self.dtype, logits_dtype, budget) for each in operands]
+        budget = scratch_budget(self.max_scratch_bytes, device)
+        heads = [
+            Projection(each, self.dtype, self._logits_dtype(device), budget) for each in operands
+        ]
         if kept_logits:
             size = max(chosen.total, 1)
         else:
@@ -206,7 +229,7 @@ class Chunked(Loss, Generic[Row]):
         chunks, is_filled = -(-chosen.total // size), bool(kept_logits) and any(wanted)
         for head, kept in zip_longest(heads, kept_logits):
             head_wanted = wanted if head is heads[0] else _NO_GRADIENTS
-            head.allocate(min(size, chosen.total), chunks, head_wanted, kept, is_filled)
+            head.allocate(min(size, chosen.total), chunks, head_wanted, kept, is_filled, is_final)
         return heads, size
 
     def _temporary_bytes(self, head: Projection, rows: int) -> int:

@@ -2,8 +2,9 @@
 
 For a mean or a sum, the gradients are known up to one factor as soon as a chunk's logits are, so
 forward can compute and keep them. But the head's gradient is as large as the logits of as many rows
-as the head is wide. With fewer rows, the logits are kept instead. That serves an unreduced loss
-too, which must wait for its upstream gradients.
+as the head is wide, or of twice as many if only the logits are in 16 bits. With fewer rows, the
+logits are kept instead. That serves an unreduced loss too, which must wait for its upstream
+gradients.
 """
 
 import math
@@ -15,7 +16,7 @@ from ..._kernels.contract import working_dtype
 from ..base import Tensors
 from ..modes import any_requires_grad
 from ..rows.base import RowLoss
-from .projection import scratch_budget
+from .projection import gradient_dtype, logits_dtype, scratch_budget
 
 
 class Keeping(NamedTuple):
@@ -29,7 +30,8 @@ def what_to_keep(
     learns = [any_requires_grad([operand]) for operand in tensors[:3]]
     hidden, weight = tensors[:2]
     rows, (classes, width) = math.prod(hidden.shape[:-1]), weight.shape
-    are_few = _is_known(rows * row_loss.heads < width)
+    logit_bytes = row_loss.heads * logits_dtype(row_loss.wide_logits, dtype, hidden.device).itemsize
+    are_few = _is_known(rows * logit_bytes < width * gradient_dtype(weight, dtype).itemsize)
     # One chunk, with its logits both wide and narrowed. The other half is for the head's tiles.
     row_bytes = (classes * row_loss.heads + 2 * width) * (working_dtype(dtype).itemsize + 2)
     fit = _is_known(2 * rows * row_bytes <= scratch_budget(max_scratch_bytes, hidden.device))

@@ -29,10 +29,15 @@ class Scratch(NamedTuple):
     summing: int  # more, if there are several chunks
 
 
-def gradient_dtype(operand: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """Wide, unless GEMMs of this dtype would round it anyway."""
-    narrow = gemms.rounds_products(dtype, operand.device) and operand.dtype is dtype
-    return dtype if narrow else working_dtype(dtype)
+def gradient_dtype(operand: Tensor, dtype: torch.dtype, is_final: bool = False) -> torch.dtype:
+    """Wide, unless GEMMs of this dtype would round it anyway, or no factor has yet to scale it."""
+    may_round = is_final or gemms.rounds_products(dtype, operand.device)
+    return dtype if may_round and operand.dtype is dtype else working_dtype(dtype)
+
+
+def logits_dtype(wants_wide: bool, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    wide = wants_wide and not gemms.rounds_products(dtype, device)
+    return working_dtype(dtype) if wide else dtype
 
 
 def _row_stride(classes: int, device: torch.device) -> int:
@@ -105,9 +110,19 @@ class Projection:
         wanted: Sequence[bool],
         kept: Tensor | None,
         is_filled: bool,
+        is_final: bool,
     ) -> None:
-        """`kept` is memory for the logits of the only chunk, and may hold them already."""
+        """`kept` is memory for the logits of the only chunk, and may hold them already.
+
+        `is_final` says that no factor will scale the gradients afterwards.
+        """
         self._is_filled = is_filled
+        # Only the weight's is large enough for a wide copy to matter.
+        self._gradient_dtypes = (
+            gradient_dtype(self.hidden, self.dtype),
+            gradient_dtype(self.weight, self.dtype, is_final),
+            self.real if self.bias is None else gradient_dtype(self.bias, self.dtype),
+        )
         if any(wanted) or not is_filled:  # FSDP may since have freed a teacher's head
             self.weight = readable("linear_weight", self.weight, strided=True)
             self.bias = None if self.bias is None else readable("linear_bias", self.bias)
@@ -128,10 +143,9 @@ class Projection:
         self._hidden_grad = self._weight_grad = self._bias_grad = None
         self._summing = False
         if wanted[0]:
-            dtype = gradient_dtype(self.hidden, self.dtype)
-            self._hidden_grad = new(dtype, *self.hidden.shape).zero_()
+            self._hidden_grad = new(self._gradient_dtypes[0], *self.hidden.shape).zero_()
         if wanted[1]:
-            dtype = self.real if chunks > 1 else gradient_dtype(self.weight, self.dtype)
+            dtype = self.real if chunks > 1 else self._gradient_dtypes[1]
             self._weight_grad = new(dtype, *self.weight.shape)
         if wanted[2]:
             self._bias_grad = new(self.real, self.classes).zero_()
@@ -193,13 +207,10 @@ class Projection:
         if self._weight_grad is not None and not self._summing:
             self._weight_grad.zero_()
         hidden_grad = None if self._hidden_grad is None else self._hidden_grad.view(self.shape)
-        grads, operands = (
-            (hidden_grad, self._weight_grad, self._bias_grad),
-            (self.hidden, self.weight, self.bias),
-        )
+        grads = (hidden_grad, self._weight_grad, self._bias_grad)
         return [
-            _converted(grad, gradient_dtype(operand, self.dtype))
-            for grad, operand in zip(grads, operands, strict=True)
+            _converted(grad, dtype)
+            for grad, dtype in zip(grads, self._gradient_dtypes, strict=True)
             if grad is not None
         ]
 
