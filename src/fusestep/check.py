@@ -245,7 +245,8 @@ def _muon(dtype: torch.dtype, **options: Any) -> Pairs:
             weight = 0.99 * state["master"].double() - rate * (left * values @ right)
             found = ours.full_precision_state(param)
             pairs.append((found["master"], weight, 2e-4 if param.is_cpu else 2e-2))
-            pairs.append((found["momentum_buffer"], momentum, *[CODE_STEP] * bool(options)))
+            in_bytes = options.get("state_dtype") == "8bit"
+            pairs.append((found["momentum_buffer"], momentum, CODE_STEP if in_bytes else None))
     return pairs
 
 
@@ -280,7 +281,7 @@ def _worst_share(pairs: Pairs) -> float:
     shares = []
     for found, expected, *given in pairs:
         usual = ALLOWED_ULPS[found.element_size()] * torch.finfo(found.dtype).eps
-        allowed = given[0] if given else usual
+        allowed = next(iter(given), None) or usual
         shares.append((found - expected).abs().max() / (allowed * expected.abs().max()))
     return torch.stack(shares).nan_to_num(torch.inf, torch.inf).max().item()
 
@@ -300,7 +301,8 @@ def _device_for(backend: str) -> str:
 def run_checks(backend: str | None) -> int:
     failures = total = 0
     print(f"fusestep {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
-    for name in [backend] if backend else ["cpu"] + ["gpu"] * torch.cuda.is_available():
+    available = ["cpu", "gpu"] if torch.cuda.is_available() else ["cpu"]
+    for name in [backend] if backend else available:
         device = _device_for(name)
         interpreted = "Triton's interpreter on " if (name, device) == ("gpu", "cpu") else ""
         print(f"Back end {name}: {interpreted}{describe_device(device)}")

@@ -3,7 +3,7 @@
 The gradient is part of the hash because an optimizer that is built anew counts its steps from 1
 again. It would otherwise repeat its noise, and round the same weights the same way every time.
 
-Written with operators alone, for any 32-bit unsigned type; `gpu/adam_kernels.py` repeats it in
+Written with operators alone, for any 32-bit unsigned type; `gpu/stored.py` repeats it in
 Triton. The multipliers are those of MurmurHash3's finaliser.
 """
 

@@ -24,7 +24,7 @@ GEMM_OPTIONS = ("max_scratch_bytes", "gemm_dtype")
 
 @dataclass
 class TokenCounts:
-    """Of the labels that are not ignored. They become tensors, so that no device is awaited."""
+    """Counts of the labels that are not ignored, held as tensors so that no device is awaited."""
 
     correct: Any = 0
     total: Any = 0

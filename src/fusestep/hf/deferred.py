@@ -198,10 +198,8 @@ class Logits:
             and isinstance(other, Tensor)
             and recorder.is_as_at_the_start()
         ):
-            before, addend = (
-                Logits(recorder, product, self.compute, None),
-                _snapshot(other, product),
-            )
+            before = Logits(recorder, product, self.compute, None)
+            addend = _snapshot(other, product)
             if result := after("add", operator.add, (product, addend), {}):
                 self.product = replace(result, like=product.like)
                 self.compute = lambda: before.values().add_(addend)

@@ -33,7 +33,7 @@ LOSS_OPTIONS = (
 
 @dataclass(frozen=True)
 class Status:
-    """It is true if the model is fused.
+    """What `status` finds. In a condition, it is true if the model is fused.
 
     Attributes:
         fused: Whether a training call goes without logits. None: only a first call can tell.

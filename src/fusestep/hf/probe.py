@@ -97,7 +97,7 @@ def _hollow(module: Any, path: tuple[str, ...] | None, hidden: Tensor) -> Any:
 
 
 class _Notes(TorchFunctionMode):
-    """Of each operation on a loss: its name, and the arguments that are no tensors."""
+    """Records each operation on a loss: its name, and the arguments that are numbers."""
 
     def __init__(self, steps: list[Any]) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ class _Context(NamedTuple):
     ops: LossOps
     inplace: bool = False  # the gradient may overwrite the first tensor
     is_op: bool = False  # forward ran as the op, whose results must stay as they are
-    varying: Tensor | None = None  # see `schema.flatten`
+    varying: Tensor | None = None  # see `schema.split_off_varying`
 
 
 def scaled_gradients(

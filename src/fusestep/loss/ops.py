@@ -48,10 +48,8 @@ class LossOps:
 
     def parse(self, arguments: Sequence[Any]) -> tuple[Tensors, Tensor | None, Loss]:
         """The tensors, the varying floats, and the loss, which has NaN in their places."""
-        tensors, (varying, *options) = (
-            arguments[: self.tensor_count],
-            arguments[self.tensor_count :],
-        )
+        tensors = arguments[: self.tensor_count]
+        varying, *options = arguments[self.tensor_count :]
         return tensors, varying, self.schema.rebuild(iter(options))
 
     def with_varying_floats(self, loss: Loss, varying: Tensor | None) -> Loss:

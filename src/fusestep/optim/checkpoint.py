@@ -1,4 +1,4 @@
-"""Reads a checkpoint, ours or torch's, without touching the optimizer. See docs/optimizer.md."""
+"""Reads a checkpoint, ours or torch's, without touching the optimizer. See docs/formats.md."""
 
 import copy
 from collections.abc import Callable, Mapping

@@ -36,9 +36,8 @@ class Loaded(NamedTuple):
         """Those that the saved options call for, if they are not the optimizer's."""
         if self.storage == self.live_storage:
             return set()
-        return {
-            tensor.key for tensor in self.storage.layout(self.param).tensors
-        } - self.state.keys()
+        needed = {tensor.key for tensor in self.storage.layout(self.param).tensors}
+        return needed - self.state.keys()
 
     def has_blank_moments(self) -> bool:
         moments = self.storage.algorithm.moments

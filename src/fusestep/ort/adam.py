@@ -157,7 +157,7 @@ def adam_optimizer(
     write_weights: bool = True,
     write_delta: bool = False,
 ) -> AdamOutputs:
-    """One step, in place and in one pass. docs/onnxruntime.md has the formulas.
+    """One step, in place and in one pass. docs/onnxruntime_operators.md has the formulas.
 
     Args:
         step: The number of this step; the first is 1. An int64 array on the host is advanced in

@@ -191,7 +191,7 @@ def _soft_loss(options: Options) -> Lines:
 
 
 def _hard_weights(options: Options) -> Lines:
-    """The mean's divisor too."""
+    """The lines that weight the losses of hard labels, and find the mean's divisor."""
     is_mean = _holds(options.reduction, "==", "mean")
     divisor = _if(
         _holds(options.ignore_index, ">=", 0),
@@ -211,7 +211,7 @@ def _hard_weights(options: Options) -> Lines:
 
 
 def _soft_weights(options: Options) -> Lines:
-    """The mean's divisor too."""
+    """The same lines for soft labels."""
     k, is_mean = options.ignore_index, _holds(options.reduction, "==", "mean")
     counts = _holds(k, ">=", 0)
     counting = [

@@ -185,11 +185,9 @@ def _loss(input: Tensor, label: Tensor, weight: Tensor | None, options: Options)
     else:
         rows = _hard_rows(input, label, weight, spec, options.ignore_index)
     if input.numel() == 0:
-        loss = (
-            input.mean()
-            if spec.reduction == "mean"
-            else reduced(input.sum(spec.dim), spec.reduction, None)
-        )
+        if spec.reduction == "mean":
+            return input.mean().to(rows.dtype)
+        loss = reduced(input.sum(spec.dim), spec.reduction, None)
         return (loss.reshape(rows.shape) if spec.reduction == "none" else loss).to(rows.dtype)
 
     real = working_dtype(input.dtype)

@@ -71,10 +71,8 @@ class LossOutputs(NamedTuple):
 class ExtraGradient(NamedTuple):
     """Adds p * (extra_intercept + extra_slope * (z - max(z))) to dz.
 
-    It is for an index target with no smoothing.
-
-    The gradients of logsumexp and of the entropy have that form. Both hold a number a row,
-    contiguous and in the working dtype.
+    The gradients of logsumexp and of the entropy have that form. It is for an index target with no
+    smoothing. Each field holds a number a row, contiguous and in the working dtype.
     """
 
     extra_intercept: Tensor

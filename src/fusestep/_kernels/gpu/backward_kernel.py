@@ -112,11 +112,8 @@ def backward_kernel(
     if upstream.divisor is not None:
         factor = divide(factor, zero + tl.load(upstream.divisor))
     label = labels.column if TILE.long_offsets else labels.column.to(tl.int32)
-    extra_intercept, extra_slope, share = (
-        zero,
-        zero,
-        divide(zero + tl.full((), scale * cap, REAL), 1.0 + sumexp_m1),
-    )
+    extra_intercept, extra_slope = zero, zero
+    share = divide(zero + tl.full((), scale * cap, REAL), 1.0 + sumexp_m1)
     if F.extra_intercept:
         extra_intercept = tl.load(upstream.extra_intercept + rows.number, rows.exists, 0.0) * share
     if F.extra_slope:

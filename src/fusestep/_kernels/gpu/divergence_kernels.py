@@ -137,7 +137,7 @@ def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
     own, _, slope = scale_and_cap(columns.logits, sides[0], F.scaled, F.softcap)
     other, _, _ = scale_and_cap(columns.target, sides[1], F.teacher_scaled, F.teacher_softcap)
     terms = class_terms(own, other, origin, shares, F)
-    # At the top of a confident row, pull - S * sum(pull) would cancel.
+    # At the top of a confident row, grad_term - S * sum(grad_term) would cancel.
     direct = tl.where(terms.at_top, terms.grad_term * miss, terms.grad_term)
     grad = fma(
         terms.student * -1.0, tl.where(terms.at_top, grad_term_beside_top, grad_term), direct

@@ -11,7 +11,7 @@ from .maths import UNDERFLOW, divide, exp, exp_terms, fma, log_of_small, log_ter
 
 
 class Pair(NamedTuple):
-    """Fixed at compile time."""
+    """The options of the student and of the teacher. Fixed at compile time."""
 
     scaled: bool  # the student
     softcap: bool
@@ -24,7 +24,7 @@ class Pair(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Of the mixture; and 1 / temperature."""
+    """Each side's share of the mixture, and 1 / temperature."""
 
     student: tensor
     teacher: tensor
@@ -65,10 +65,8 @@ def _exact_difference(a: tensor, b: tensor) -> tuple[tensor, tensor]:
 def origin_of(row: DivergenceRow) -> Origin:
     gap, lost = _exact_difference(row.student_top, row.teacher_top)
     one = tl.full(gap.shape, 1, gap.dtype)
-    student, teacher = (
-        divide(one, one + row.student_sumexp_m1),
-        divide(one, one + row.teacher_sumexp_m1),
-    )
+    student = divide(one, one + row.student_sumexp_m1)
+    teacher = divide(one, one + row.teacher_sumexp_m1)
     return Origin(row.student_top, row.teacher_top, gap, lost, student, teacher, row.shift)
 
 

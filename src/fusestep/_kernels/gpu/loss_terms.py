@@ -31,7 +31,7 @@ class Formula(NamedTuple):
 
 
 class Numbering(NamedTuple):
-    """Of the classes."""
+    """How labels number the classes, of which these logits may hold only a part."""
 
     ignore_index: int | None
     first_class: int
@@ -84,11 +84,8 @@ def read_labels(
     F: constexpr,
 ) -> Labels:
     if F.dense:
-        column, live, bad = (
-            tl.full(rows.exists.shape, -1, tl.int64),
-            rows.exists,
-            rows.exists & False,
-        )
+        column = tl.full(rows.exists.shape, -1, tl.int64)
+        live, bad = rows.exists, rows.exists & False
     else:
         given, kept = tl.load(inputs.target + rows.number, mask=rows.exists, other=0), rows.exists
         if numbering.ignore_index is not None:

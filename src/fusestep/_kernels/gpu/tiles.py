@@ -44,7 +44,7 @@ def use_tuning(tuning: Tuning) -> Iterator[None]:
 
 
 class Placement(NamedTuple):
-    """Of one operand."""
+    """Where one operand lies in memory."""
 
     strides: Strides
     itemsize: int

@@ -16,8 +16,8 @@ from .sums import sum_all, sum_last
 
 
 class _Target(NamedTuple):
-    soft_part: Tensor  # q, but for
-    own: Tensor  # an index target's own term
+    soft_part: Tensor  # q without `own`
+    own: Tensor  # an index target's own term of q
     live: Tensor
     weight: Tensor  # r
     share: Tensor  # of the mean's divisor

@@ -10,7 +10,7 @@ ROW_AXES = 3
 
 
 class Strides(NamedTuple):
-    """In elements."""
+    """A tensor's step along each axis of a `Layout`, in elements."""
 
     outer: int = 0
     middle: int = 0

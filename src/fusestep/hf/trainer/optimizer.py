@@ -132,7 +132,7 @@ def _built_and_replaced(trainer: Any, build: Callable[[], Any]) -> Any:
 
 
 class _Insisting:
-    """It goes before the trainer's own class, whose `create_optimizer` may not call its base's."""
+    """A mixin that precedes the trainer's class, whose `create_optimizer` may skip its base's."""
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         build = super().create_optimizer  # type: ignore[misc]

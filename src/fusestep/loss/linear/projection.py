@@ -22,7 +22,7 @@ LARGEST_PART = 2 << 20  # of a rounded product
 
 
 class Scratch(NamedTuple):
-    """In bytes."""
+    """The bytes of scratch memory that one head needs."""
 
     fixed: int
     per_row: int

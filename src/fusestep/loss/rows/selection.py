@@ -14,7 +14,7 @@ from .weights import live_rows
 
 
 class Kept(NamedTuple):
-    """From the scores' forward to their backward."""
+    """What the scores' forward keeps for their backward."""
 
     saved: Tensor
     mean_depth: Tensor  # sum(p * (z - top))
@@ -22,7 +22,7 @@ class Kept(NamedTuple):
 
 
 class Upstreams(NamedTuple):
-    """None for an output that was not used."""
+    """The gradient of each score, or None for one that was not used."""
 
     log_prob: Any
     entropy: Any

@@ -81,9 +81,8 @@ def _softmax_over_shards(
     top, leader = tops.max(0)
     heights = (tops - top).exp()
     sumexp_m1 = (heights * shard_sums_m1).sum(0) + heights.scatter(0, leader[None], 0).sum(0)
-    gaps = (top - tops) + (
-        sumexp_m1.log1p() - shard_sums_m1.log1p()
-    )  # the row's logsumexp less the shard's
+    # The row's logsumexp less the shard's.
+    gaps = (top - tops) + (sumexp_m1.log1p() - shard_sums_m1.log1p())
     masses = soft_masses + owns
     loss = (losses + torch.where(masses == 0, 0, masses * gaps)).sum(0)
     if spec.z_loss:

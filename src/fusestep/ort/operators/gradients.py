@@ -65,9 +65,8 @@ def _norm(arrays: list[ndarray]) -> torch.Tensor:
 @operator("ReduceAllL2", on_numpy=True)
 def _reduce_all_l2(node: Node, x0: ndarray, *others: ndarray) -> Outputs:
     # float16's range is too small for the norm of scaled gradients.
-    return (
-        _norm([x0, *others]).numpy().astype(np.float64 if x0.dtype == np.float64 else np.float32),
-    )
+    wide = np.float64 if x0.dtype == np.float64 else np.float32
+    return (_norm([x0, *others]).numpy().astype(wide),)
 
 
 @operator("InplaceClipGradNorm", on_numpy=True)

@@ -18,11 +18,11 @@ _ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-class _Way(NamedTuple):
+class _Direction(NamedTuple):
     """One direction of a layer."""
 
-    weight: Tensor  # of the hidden state,
-    bias: Tensor  # and its bias
+    weight: Tensor  # of the hidden state
+    bias: Tensor  # of the hidden state
     peepholes: Any
     activations: list[Callable[[Tensor], Tensor]]
     clipped: Callable[[Tensor], Tensor]
@@ -32,17 +32,14 @@ class _Way(NamedTuple):
 Cell = Callable[..., list[Tensor]]
 
 
-def _rnn_cell(way: _Way, x: Tensor, hidden: Tensor) -> list[Tensor]:
+def _rnn_cell(way: _Direction, x: Tensor, hidden: Tensor) -> list[Tensor]:
     return [way.activations[0](way.clipped(x + F.linear(hidden, way.weight, way.bias)))]
 
 
-def _gru_cell(linear_before_reset: int, way: _Way, x: Tensor, hidden: Tensor) -> list[Tensor]:
+def _gru_cell(linear_before_reset: int, way: _Direction, x: Tensor, hidden: Tensor) -> list[Tensor]:
     (gate, squash), parts = way.activations, [2 * hidden.shape[1], hidden.shape[1]]
-    (x_gates, x_new), weights, biases = (
-        x.split(parts, 1),
-        way.weight.split(parts),
-        way.bias.split(parts),
-    )
+    x_gates, x_new = x.split(parts, 1)
+    weights, biases = way.weight.split(parts), way.bias.split(parts)
     update, reset = gate(way.clipped(x_gates + F.linear(hidden, weights[0], biases[0]))).chunk(2, 1)
     if linear_before_reset:
         recalled = reset * F.linear(hidden, weights[1], biases[1])
@@ -51,21 +48,25 @@ def _gru_cell(linear_before_reset: int, way: _Way, x: Tensor, hidden: Tensor) ->
     return [squash(way.clipped(x_new + recalled)).lerp(hidden, update)]
 
 
-def _lstm_cell(way: _Way, x: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
+def _lstm_cell(way: _Direction, x: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
     gate, squash_input, squash_output = way.activations
     write, show, keep, new = (x + F.linear(hidden, way.weight, way.bias)).chunk(4, 1)
     if way.peepholes is not None:
         to_write, to_show, to_keep = way.peepholes.chunk(3)
         write, keep = write + to_write * cell, keep + to_keep * cell
-    cell = gate(way.clipped(keep)) * cell + gate(way.clipped(write)) * squash_input(
-        way.clipped(new)
-    )
+    written = gate(way.clipped(write)) * squash_input(way.clipped(new))
+    cell = gate(way.clipped(keep)) * cell + written
     show = show if way.peepholes is None else show + to_show * cell
     return [gate(way.clipped(show)) * squash_output(cell), cell]
 
 
 def _through_time(
-    cell: Cell, way: _Way, projected: Tensor, states: list[Tensor], lengths: Any, backwards: bool
+    cell: Cell,
+    way: _Direction,
+    projected: Tensor,
+    states: list[Tensor],
+    lengths: Any,
+    backwards: bool,
 ) -> list[Tensor]:
     """Every step's hidden state, then the last states. Past its length, a sequence stands still."""
     outputs, steps = [], list(enumerate(projected))
@@ -106,7 +107,7 @@ def _layer(
     zeros, count, results = X.new_zeros(X.shape[1], R.shape[2]), len(usual_activations), []
     for index, backwards in enumerate(_BACKWARDS[direction]):
         input_bias, hidden_bias = B[index].chunk(2)
-        way = _Way(
+        way = _Direction(
             R[index],
             hidden_bias,
             None if peepholes is None else peepholes[index],

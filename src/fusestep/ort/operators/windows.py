@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 class _Window(NamedTuple):
-    """An entry for each spatial axis."""
+    """How a kernel slides over its input. Each list has an entry for each spatial axis."""
 
     kernel: list[int]
     strides: list[int]
@@ -56,7 +56,7 @@ def _window(
             before = (total + (auto_pad == "SAME_LOWER")) // 2
             after = total - before
         last_start = size + before + after - reach
-        overhang = -last_start % stride * ceil_mode
+        overhang = -last_start % stride if ceil_mode else 0
         window.before.append(before)
         window.after.append(after)
         window.overhang.append(overhang if last_start + overhang < size + before else 0)
@@ -144,9 +144,8 @@ def _max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **rest: Any) -> 
     if not direct:
         at = window.padded(torch.arange(sizes.numel()).view(sizes)).take(at)
     if storage_order:  # column-major
-        at = (
-            torch.arange(sizes.numel()).view(sizes[::-1]).permute(*range(len(sizes))[::-1]).take(at)
-        )
+        reversed_axes = range(len(sizes))[::-1]
+        at = torch.arange(sizes.numel()).view(sizes[::-1]).permute(*reversed_axes).take(at)
     planes = torch.arange(x.shape[:2].numel()).view(*x.shape[:2], *[1] * len(sizes))
     return y, at.add_(planes * sizes.numel())  # ONNX counts from the start of the whole tensor
 

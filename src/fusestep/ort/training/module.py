@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Value:
-    """In place of an `OrtValue`."""
+    """An array with the methods of an `OrtValue`, for which it stands."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array

@@ -13,7 +13,7 @@ from .stored import Stored, key_of, next_step, update_kernel
 
 
 class Constants(NamedTuple):
-    """Of one tensor, since each has its own step count."""
+    """The numbers of one tensor's update. Each tensor has its own step count."""
 
     rate: Vec
     eps: Vec

@@ -26,9 +26,9 @@ class Row(NamedTuple):
     factor: Vec  # what multiplies the whole row
     per_exp: Vec  # (m + 2 z_loss lse) p = per_exp * exp(z - top)
     at_label: Vec  # index target: the label's gradient
-    confident: Vec  # dense target: whether one class has p > 2/3,
-    mass: Vec  # m,
-    excess: Vec  # and per_exp - m
+    confident: Vec  # dense target: whether one class has p > 2/3
+    mass: Vec  # dense target: m
+    excess: Vec  # dense target: per_exp - m
     per_depth: Vec  # what per_exp gains for each unit of z - top
 
 
@@ -96,22 +96,13 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             at_label = factor * slope * ((others + z_loss_slope) * p - own * miss - shift)
             if variant.extra_intercept:
                 at_label += slope * exp(d) * extra_factor(extra_intercept, per_depth, d)
-        if not variant.soft_target:
-            per_exp = (
-                fma(per_exp, factor, extra_intercept)
-                if variant.extra_intercept
-                else per_exp * factor
-            )
+        if variant.extra_intercept:
+            per_exp = fma(per_exp, factor, extra_intercept)
+        elif not variant.soft_target:
+            per_exp *= factor
+        excess = (z_loss_slope - others * sumexp_m1) * inverse
         top, factor, per_exp, at_label, mass, excess = (
-            x.to(rows.real)
-            for x in (
-                top,
-                factor,
-                per_exp,
-                at_label,
-                others,
-                (z_loss_slope - others * sumexp_m1) * inverse,
-            )
+            x.to(rows.real) for x in (top, factor, per_exp, at_label, others, excess)
         )
         return Row(
             top, factor, per_exp, at_label, sumexp_m1 < 0.5, mass, excess, per_depth.to(rows.real)

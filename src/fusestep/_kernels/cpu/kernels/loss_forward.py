@@ -46,7 +46,7 @@ class Sums(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Over the rows of a block."""
+    """The sums over the rows of one block."""
 
     loss: Vec
     divisor: Vec

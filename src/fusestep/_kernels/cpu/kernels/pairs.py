@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Of each class. LLVM drops those that a kernel does not use."""
+    """What each class adds to its row's sums. LLVM drops those that a kernel does not use."""
 
     base: Vec  # S or T. The next four are in units of it
     divergence: Vec
@@ -119,10 +119,8 @@ class Pairs:
             if self.kind == "forward":
                 term, grad_term = where(on_student, below, above), difference
             else:
-                term, grad_term = (
-                    where(on_student, above, below),
-                    where(on_student, -unbounded, e * u),
-                )
+                term = where(on_student, above, below)
+                grad_term = where(on_student, -unbounded, e * u)
         return Terms(base, term, grad_term, difference, where(on_student, 1.0, e), depth == 0)
 
 

@@ -225,7 +225,8 @@ class RowAccess:
         """Fetch a vector's worth of what is to come. Forward passes over `reread` inputs twice."""
         variant, settings = self.variant, job.settings
         streams = [(group.logits, variant.logits, settings.logits)]
-        streams += [(group.target, variant.target, settings.target)] * variant.dense
+        if variant.dense:
+            streams.append((group.target, variant.target, settings.target))
         if backward and not variant.streaming:
             streams.append((group.out, variant.logits, settings.out))
         for index, (base, dtype, strides) in enumerate([] if variant.strided else streams):
