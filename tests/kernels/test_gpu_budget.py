@@ -20,7 +20,7 @@ COUNTS = {
     "bfloat16, softcap": (35, 49),
     "bfloat16, scores": (30, 29),
     "bfloat16, divergence at beta 0": (83, 52),
-    "bfloat16, divergence at beta 0.5": (122, 84),
+    "bfloat16, divergence at beta 0.5": (106, 70),
     "bfloat16, divergence at beta 1": (88, 45),
     "bfloat16, 17 classes": (37, 54),
     "float32, 17 classes": (35, 48),

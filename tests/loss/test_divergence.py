@@ -110,7 +110,7 @@ def test_near_agreement(backend, beta):
 
 
 @pytest.mark.parametrize("beta", [1e-6, 0.1, 0.49, 0.5, 0.51, 0.999])
-def test_every_ratio_of_the_two_sides(beta):
+def test_every_ratio_of_the_two_sides(backend, beta):
     """Rows of two classes, so that no error hides in a sum. The formula changes along the way."""
     gaps = torch.logspace(-3, 1.3, 40)
     teacher = torch.tensor([0.0, -3.0]).expand(80, 2)

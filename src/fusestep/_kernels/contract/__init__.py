@@ -4,7 +4,7 @@ from .adam import AdamSpec
 from .arithmetic import FLOAT_DTYPES, HALF_DTYPES, working_dtype
 from .backend import Backend
 from .cross_entropy import ExtraGradient, LossInputs, LossOutputs, LossSpec, row_shape
-from .divergence import DivergenceOutputs, DivergenceRow, DivergenceSpec, LogitTransform
+from .divergence import DivergenceOutputs, DivergenceRow, DivergenceSpec, LogitTransform, Mixture
 from .muon import DescentSpec, MomentumSpec
 from .storage import (
     BLOCK,
@@ -40,6 +40,7 @@ __all__ = [
     "LossInputs",
     "LossOutputs",
     "LossSpec",
+    "Mixture",
     "MomentumSpec",
     "UpdateBatch",
     "UpdateDtypes",

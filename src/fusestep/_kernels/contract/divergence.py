@@ -1,7 +1,9 @@
 """The divergence between a student's softmax and a teacher's."""
 
+import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -10,6 +12,23 @@ class LogitTransform(NamedTuple):
 
     logit_scale: float = 1.0
     softcap: float | None = None
+
+
+class Mixture(NamedTuple):
+    """The numbers with which a kernel finds a class's mixed term from one logarithm, of 1 + z.
+
+    Let w be the lesser share of the mixture M. A class is measured in units of its base, which is
+    the side with the greater share until M is twice that side. The other side is e = exp(u). So
+    M = 1 + z, and the term is w (e u - expm1(u)) - (M log(M) - z). Both parts are of second order,
+    and near agreement the first is at least twice the second.
+
+    Farther out, the base is the side with the lesser share, and M = w (1 + z).
+    """
+
+    lesser_share: Any
+    log_lesser_share: Any
+    odds: Any  # the greater share over the lesser
+    crossover: Any  # the u at which the base changes sides
 
 
 class DivergenceSpec(NamedTuple):
@@ -37,6 +56,11 @@ class DivergenceSpec(NamedTuple):
     @property
     def kind(self) -> str:
         return "forward" if self.beta == 0 else "reverse" if self.beta == 1 else "mixed"
+
+    def mixture(self, working_dtype: torch.dtype) -> Mixture:
+        # The kernels' numbers reach -log(share) / share, which must not overflow.
+        share = max(min(self.beta, 1 - self.beta), 1024 * torch.finfo(working_dtype).tiny)
+        return Mixture(share, math.log(share), (1 - share) / share, math.log1p(1 / share))
 
     @property
     def curvature(self) -> float:

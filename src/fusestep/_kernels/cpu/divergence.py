@@ -1,9 +1,5 @@
 """Launches the divergence kernels."""
 
-import math
-
-import torch
-
 from ..contract import LossSpec, working_dtype
 from ..plan import Call, Launcher, Operands
 from .build import kernel
@@ -24,18 +20,12 @@ def prepare(call: Call) -> Launcher:
         kind=spec.kind,
     )
     settings = settings_for(walk, variant.rows)
-    # The kernel's numbers reach -log(share) / share, which must not overflow.
-    least = 1024 * torch.finfo(working_dtype(call.logits_dtype)).tiny
-    share = max(min(spec.beta, 1 - spec.beta), least)
     terms = DivergenceTerms(
         teacher_scale=teacher.logit_scale,
         teacher_softcap=teacher.softcap or 1.0,
         sharpness=1 / spec.temperature,
-        lesser_share=share,
-        log_lesser_share=math.log(share),
-        odds=(1 - share) / share,
+        **spec.mixture(working_dtype(call.logits_dtype))._asdict(),
         orientation=1.0 if spec.beta > 0.5 else -1.0,
-        crossover=math.log1p(1 / share),
         curvature=spec.curvature,
         gradient_scale=spec.gradient_scale * spec.student.logit_scale,
     )

@@ -100,11 +100,11 @@ class DivergenceTerms(NamedTuple):
     teacher_scale: float
     teacher_softcap: float
     sharpness: float  # 1 / temperature
-    lesser_share: float  # of the mixture
+    lesser_share: float  # These four are a `Mixture`.
     log_lesser_share: float
-    odds: float  # the greater share over the lesser
+    odds: float
+    crossover: float
     orientation: float  # 1 if the lesser share is the student's, or else -1
-    crossover: float  # the log of that side over the other, where the mixture is twice the other
     curvature: float
     gradient_scale: float
 

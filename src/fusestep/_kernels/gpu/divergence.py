@@ -1,6 +1,6 @@
 """Describes a divergence to its kernels, and launches them."""
 
-from ..contract import DivergenceOutputs, LogitTransform, LossInputs
+from ..contract import DivergenceOutputs, LogitTransform, LossInputs, working_dtype
 from ..plan import Call, Launcher, Operands
 from .divergence_kernels import divergence_backward_kernel, divergence_forward_kernel
 from .divergence_terms import Pair
@@ -19,11 +19,13 @@ def prepare(call: Call) -> Launcher:
         teacher_softcap=teacher.softcap is not None,
         forward=spec.kind == "forward",
         reverse=spec.kind == "reverse",
+        student_is_lesser=spec.beta > 0.5,
         compensates=max(call.logits_dtype.itemsize, call.target_dtype.itemsize) > 2,
         one_tile=tiling.tile.packed != 0,
     )
     transforms = student.logit_scale / cap, cap, teacher.logit_scale / teacher_cap, teacher_cap
-    shared = (tiling.shape, *transforms, spec.beta, 1 / spec.temperature, pair, tiling.tile)
+    mixture = spec.mixture(working_dtype(call.logits_dtype))
+    shared = (tiling.shape, *transforms, *mixture, 1 / spec.temperature, pair, tiling.tile)
     options = loss_options(call, not student == teacher == LogitTransform())
 
     def forward(operands: Operands) -> None:

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
-from ..contract import DivergenceRow, LossInputs
+from ..contract import DivergenceRow, LossInputs, Mixture
 from . import softmax
-from .divergence_terms import Shares, class_terms, origin_of
+from .divergence_terms import class_terms, origin_of
 from .loss_terms import factor_or_one, make_terms, scale_and_cap
 from .maths import INF, divide, fma, log1p
 from .tile_access import Rows, Shape, View, locate, locate_part
@@ -23,9 +23,11 @@ def _live_and_wanted(inputs: LossInputs, rows: Rows, REAL: constexpr, TILE: cons
 
 
 @triton.jit
-def _shares(beta: float, sharpness: float, REAL: constexpr) -> Shares:
-    student, teacher = tl.full((), 1 - beta, REAL), tl.full((), beta, REAL)
-    return Shares(student, teacher, tl.full((), sharpness, REAL))
+def _mixture(
+    share: float, log_share: float, odds: float, crossover: float, REAL: constexpr
+) -> Mixture:
+    lesser, log_lesser = tl.full((), share, REAL), tl.full((), log_share, REAL)
+    return Mixture(lesser, log_lesser, tl.full((), odds, REAL), tl.full((), crossover, REAL))
 
 
 @triton.jit
@@ -52,17 +54,15 @@ def _absorb(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) 
 
 @triton.jit
 def _add_terms(state: tl.tuple, context: tl.tuple, columns: Columns, F: constexpr) -> tl.tuple:
-    sides, origin, shares = context
+    sides, origin, sharp, mixture = context
     divergence, difference, grad_term, grad_term_below = state
     own, other = _both(sides, columns, F)
-    terms = class_terms(own, other, origin, shares, F)
+    terms = class_terms(own, other, origin, sharp, mixture, F)
     return (
-        fma(terms.larger, terms.divergence, divergence),
-        fma(terms.larger, terms.difference, difference),
-        fma(terms.larger, terms.grad_term, grad_term),
-        tl.where(
-            terms.at_top, grad_term_below, fma(terms.larger, terms.grad_term, grad_term_below)
-        ),
+        fma(terms.base, terms.divergence, divergence),
+        fma(terms.base, terms.difference, difference),
+        fma(terms.base, terms.grad_term, grad_term),
+        tl.where(terms.at_top, grad_term_below, fma(terms.base, terms.grad_term, grad_term_below)),
     )
 
 
@@ -76,14 +76,17 @@ def divergence_forward_kernel(
     cap: float64,
     teacher_scale: float64,
     teacher_cap: float64,
-    beta: float64,
+    share: float64,
+    log_share: float64,
+    odds: float64,
+    crossover: float64,
     sharpness: float64,
     F: constexpr,
     TILE: constexpr,
 ) -> None:
     REAL: constexpr = results.saved.dtype.element_ty
     sides = make_terms(0, 0, scale, cap, REAL), make_terms(0, 0, teacher_scale, teacher_cap, REAL)
-    shares = _shares(beta, sharpness, REAL)
+    sharp, mixture = tl.full((), sharpness, REAL), _mixture(share, log_share, odds, crossover, REAL)
     rows = locate(tl.program_id(0), shape, TILE)
     live, wanted = _live_and_wanted(inputs, rows, REAL, TILE)
     view = View((inputs.logits, inputs.target, None, None), 0, shape, rows, wanted)
@@ -91,13 +94,13 @@ def divergence_forward_kernel(
     if TILE.rows == 1:
         stop = tl.where(tl.max(live.to(tl.int32)) > 0, stop, 0)
 
-    empty, sharp = softmax.empty(TILE, REAL), shares.sharpness
+    empty = softmax.empty(TILE, REAL)
     own, other = fold(_absorb, (empty, empty), (sides, sharp), view, stop, F, TILE)
     if not F.one_tile:
         own, other = softmax.based_on_top(own, sharp), softmax.based_on_top(other, sharp)
     student, teacher = softmax.join(own, sharp, TILE), softmax.join(other, sharp, TILE)
     log_sum = log1p(student.sumexp_m1)
-    entropy = log_sum + student.own_gap * shares.sharpness / (1.0 + student.sumexp_m1)
+    entropy = log_sum + student.own_gap * sharp / (1.0 + student.sumexp_m1)
     tl.store(results.entropy + rows.number, tl.where(live, entropy, 0.0), rows.exists)
     shift = log_sum - log1p(teacher.sumexp_m1)
     row = DivergenceRow(
@@ -105,7 +108,7 @@ def divergence_forward_kernel(
     )
 
     zero = tl.full((TILE.rows, TILE.classes), 0, REAL)
-    context = sides, origin_of(row), shares
+    context = sides, origin_of(row), sharp, mixture
     sums = fold(_add_terms, (zero, zero, zero, zero), context, view, stop, F, TILE)
     difference = softmax.total(sums[1], TILE)
     value = (
@@ -132,17 +135,17 @@ def divergence_forward_kernel(
 
 @triton.jit
 def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
-    sides, origin, shares, weights = context
+    sides, origin, sharp, mixture, weights = context
     live, factor, grad_term, miss, grad_term_beside_top = weights
     own, _, slope = scale_and_cap(columns.logits, sides[0], F.scaled, F.softcap)
     other, _, _ = scale_and_cap(columns.target, sides[1], F.teacher_scaled, F.teacher_softcap)
-    terms = class_terms(own, other, origin, shares, F)
+    terms = class_terms(own, other, origin, sharp, mixture, F)
     # At the top of a confident row, grad_term - S * sum(grad_term) would cancel.
     direct = tl.where(terms.at_top, terms.grad_term * miss, terms.grad_term)
     grad = fma(
         terms.student * -1.0, tl.where(terms.at_top, grad_term_beside_top, grad_term), direct
     )
-    return tl.where(live, grad * terms.larger * slope * factor, 0.0)
+    return tl.where(live, grad * terms.base * slope * factor, 0.0)
 
 
 @triton.jit
@@ -157,7 +160,10 @@ def divergence_backward_kernel(
     cap: float64,
     teacher_scale: float64,
     teacher_cap: float64,
-    beta: float64,
+    share: float64,
+    log_share: float64,
+    odds: float64,
+    crossover: float64,
     sharpness: float64,
     F: constexpr,
     TILE: constexpr,
@@ -185,5 +191,6 @@ def divergence_backward_kernel(
         miss,
         tl.where(confident, row.grad_term_below, row.grad_term),
     )
-    context = sides, origin_of(row), _shares(beta, sharpness, REAL), weights
+    sharp, mixture = tl.full((), sharpness, REAL), _mixture(share, log_share, odds, crossover, REAL)
+    context = sides, origin_of(row), sharp, mixture, weights
     fill(_gradient, context, view, first, stop, F, TILE)

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..contract import DivergenceRow
-from .maths import UNDERFLOW, divide, exp, exp_terms, fma, log_of_small, log_terms
+from ..contract import DivergenceRow, Mixture
+from .maths import UNDERFLOW, divide, exp, exp_terms, fma, log1p_terms
 
 
 class Pair(NamedTuple):
@@ -19,16 +19,9 @@ class Pair(NamedTuple):
     teacher_softcap: bool
     forward: bool  # KL(T, S)
     reverse: bool  # KL(S, T). With neither, it is mixed
+    student_is_lesser: bool  # in its share of the mixture
     compensates: bool  # for the rounding of the logits' difference, which 16 bits do not need
     one_tile: bool
-
-
-class Shares(NamedTuple):
-    """Each side's share of the mixture, and 1 / temperature."""
-
-    student: tensor
-    teacher: tensor
-    sharpness: tensor
 
 
 class Origin(NamedTuple):
@@ -44,7 +37,7 @@ class Origin(NamedTuple):
 
 
 class ClassTerms(NamedTuple):
-    larger: tensor  # max(S, T), which is the unit of the next four
+    base: tensor  # S or T. The next four are in units of it
     divergence: tensor
     grad_term: tensor
     difference: tensor  # S - T
@@ -71,49 +64,54 @@ def origin_of(row: DivergenceRow) -> Origin:
 
 
 @triton.jit
-def _mixed(shares: Shares, leads: tensor, u: tensor, e: tensor, less_one: tensor) -> tl.tuple:
-    """A term is major * (M - 1 - log(M)) + minor * (M - e + e log(e / M)): two gaps, each >= 0."""
-    major = tl.where(leads, shares.student, shares.teacher)
-    minor = tl.where(leads, shares.teacher, shares.student)
-    mixture, drop, short = fma(minor, e, major), minor * less_one, major * less_one
-
-    near = mixture > 0.5
-    s, tail = log_terms(drop, mixture + 1.0)
-    log_mixture = tl.where(near, fma(s, 2.0, tail), log_of_small(mixture))
-    major_gap = tl.where(near, fma(drop, s, tail * -1.0), drop - log_mixture)
-
-    s, tail = log_terms(short, e + mixture)
-    near = s > -1 / 3
-    log_smaller = tl.where(near, fma(s, 2.0, tail), u - log_mixture)
-    minor_gap = tl.where(near, fma(short, s, e * tail), fma(e, log_smaller, short * -1.0))
-    grad_term = tl.where(leads, log_mixture * -1.0, e * log_smaller)
-    return fma(major, major_gap, minor * minor_gap), grad_term
+def _mixed(
+    mixture: Mixture, is_far: tensor, u: tensor, e: tensor, less_one: tensor, below: tensor
+) -> tuple[tensor, tensor]:
+    """A class's divergence, and log(M), in units of its base. `Mixture` explains how."""
+    z = tl.where(is_far, e * mixture.odds, less_one * mixture.lesser_share)
+    s, tail = log1p_terms(z)
+    log_mixture = fma(s, 2.0, tail)
+    log_mixture = tl.where(is_far, log_mixture + mixture.log_lesser_share, log_mixture)
+    near = fma(below, mixture.lesser_share, fma(z, s + tail, tail) * -1.0)
+    far = fma(z, u - log_mixture, log_mixture * -1.0) * mixture.lesser_share
+    return tl.where(is_far, far, near), log_mixture
 
 
 @triton.jit
 def class_terms(
-    own: tensor, other: tensor, origin: Origin, shares: Shares, F: constexpr
+    own: tensor, other: tensor, origin: Origin, sharpness: tensor, mixture: Mixture, F: constexpr
 ) -> ClassTerms:
     """From the student's y and the teacher's. Multiplying by -1 is free, where a minus is not."""
+    MIXED: constexpr = not F.forward and not F.reverse
     gap, lost = _exact_difference(own, other)
     gap -= origin.top_gap
     if F.compensates:
         gap += lost - origin.top_lost
-    ratio = fma(gap, shares.sharpness, origin.shift * -1.0)  # log(S / T)
-    leads, depth = ratio > 0, own - origin.student_top
-    larger = exp(tl.where(leads, depth, other - origin.teacher_top) * shares.sharpness)
-    larger *= tl.where(leads, origin.student_peak, origin.teacher_peak)
-    unbounded = tl.where(larger == 0, 0.0, tl.abs(ratio) * -1.0)
-    # The log of the smaller probability over the larger.
-    u = tl.maximum(unbounded, UNDERFLOW, propagate_nan=tl.PropagateNan.ALL)
-    e, less_one, below = exp_terms(u)
+    ratio = fma(gap, sharpness, origin.shift * -1.0)  # log(S / T)
 
-    difference = tl.where(leads, less_one * -1.0, less_one)
+    # One side of each class is its base. `unbounded` is the log of the other over that.
+    if MIXED:
+        lesser_lead = ratio if F.student_is_lesser else ratio * -1.0
+        is_far = lesser_lead > mixture.crossover
+        on_student = is_far if F.student_is_lesser else ~is_far
+        unbounded = tl.where(is_far, lesser_lead * -1.0, lesser_lead)
+    else:
+        on_student, unbounded = ratio > 0, tl.abs(ratio) * -1.0
+    depth = own - origin.student_top
+    base = exp(tl.where(on_student, depth, other - origin.teacher_top) * sharpness)
+    base *= tl.where(on_student, origin.student_peak, origin.teacher_peak)
+    unbounded = tl.where(base == 0, 0.0, unbounded)
+    u = tl.maximum(unbounded, UNDERFLOW, propagate_nan=tl.PropagateNan.ALL)
+    e, less_one, below = exp_terms(u, MIXED)
+
+    difference = tl.where(on_student, less_one * -1.0, less_one)
     above = fma(unbounded, less_one, below * -1.0)
     if F.forward:
-        term, grad_term = tl.where(leads, below, above), difference
+        term, grad_term = tl.where(on_student, below, above), difference
     elif F.reverse:
-        term, grad_term = tl.where(leads, above, below), tl.where(leads, unbounded * -1.0, e * u)
+        term = tl.where(on_student, above, below)
+        grad_term = tl.where(on_student, unbounded * -1.0, e * u)
     else:
-        term, grad_term = _mixed(shares, leads, u, e, less_one)
-    return ClassTerms(larger, term, grad_term, difference, tl.where(leads, 1.0, e), depth == 0)
+        term, log_mixture = _mixed(mixture, is_far, u, e, less_one, below)
+        grad_term = tl.where(on_student, log_mixture * -1.0, e * (u - log_mixture))
+    return ClassTerms(base, term, grad_term, difference, tl.where(on_student, 1.0, e), depth == 0)

@@ -46,18 +46,19 @@ def _saturated(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    """For x up to 0.5, to a few ULP. `tl.exp` rounds x * log2(e), which costs |x| ULP.
+def exp(x: tl.tensor, FINITE: tl.constexpr = False) -> tl.tensor:
+    """For x up to 0.5, or any that is finite, to a few ULP.
 
-    This errs on the low side on purpose, so that the correction is positive and can be saturated:
-    at -inf it would be NaN.
+    `tl.exp` rounds x * log2(e), which costs |x| ULP. This errs on the low side on purpose, so that
+    the correction is positive and can be saturated: at -inf it would be NaN.
     """
     if x.dtype == tl.float64:
         result = tl.exp(x)
     else:
         power = x * (LOG2_E * (1 + 2**-22))
         rough = tl.exp2(power)
-        result = fma(rough, _saturated(fma(power, -LN_2, x)), rough)
+        correction = fma(power, -LN_2, x)
+        result = fma(rough, correction if FINITE else _saturated(correction), rough)
     return result
 
 
@@ -140,31 +141,22 @@ def _polynomial(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def exp_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For finite x <= 0: exp(x), expm1(x), and x exp(x) - expm1(x), which is about x^2 / 2."""
-    e, near = exp(x), x > -0.5
-    gap, less_one = x * x * _polynomial(x, "EXP_GAP"), e - 1.0
-    less_one = tl.where(near, fma(e, x, gap * -1.0), less_one)
+def exp_terms(x: tl.tensor, ANY_SIGN: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """exp(x), expm1(x), and x exp(x) - expm1(x), which is about x^2 / 2.
+
+    x is finite. Unless it may have any sign, it is at most 0.
+    """
+    e, near = exp(x, True), tl.abs(x) < 0.5
+    gap = x * x * _polynomial(x, "EXP_GAP_OF_ANY_SIGN" if ANY_SIGN else "EXP_GAP")
+    less_one = tl.where(near, fma(e, x, gap * -1.0), e - 1.0)
     return e, less_one, tl.where(near, gap, fma(e, x, less_one * -1.0))
 
 
 @triton.jit
-def log_terms(difference: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """(s, t), where log(a / b) = 2 s + t: from a - b and a + b, for a / b from 0.5 to 1."""
-    s = difference * _reciprocal(total)
+def log1p_terms(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """(s, t), where log(1 + z) = 2 s + t and s = z / (2 + z). For z from -0.5 to 1."""
+    s = z * _reciprocal(z + 2.0)
     return s, s * s * s * _polynomial(s * s, "ATANH_TAIL")
-
-
-@triton.jit
-def log_of_small(x: tl.tensor) -> tl.tensor:
-    """Within 2 ULP for x up to 0.5. Nearer to 1, only its absolute error is small."""
-    if not _has_ptx() or x.dtype == tl.float64:
-        result = tl.log(x)
-    else:
-        result = LN_2 * tl.inline_asm_elementwise(
-            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
-        )
-    return result
 
 
 @triton.jit

@@ -127,14 +127,7 @@ class Pairs:
 def _mixed(
     terms: DivergenceTerms, is_far: Vec, u: Vec, e: Vec, less_one: Vec, below: Vec
 ) -> tuple[Vec, Vec]:
-    """A class's divergence, and log(M), in units of its base. It takes one logarithm, of 1 + z.
-
-    Let w be the lesser share of the mixture M. The base is the side with the greater share, until M
-    is twice that side. So M = 1 + z, and the term is w (e u - expm1(u)) - (M log(M) - z). Both
-    parts are of second order, and near agreement the first is at least twice the second.
-
-    Farther out, the base is the side with the lesser share, and M = w (1 + z).
-    """
+    """A class's divergence, and log(M), in units of its base. `Mixture` explains how."""
     z = where(is_far, e * terms.odds, less_one * terms.lesser_share)
     s, tail = log1p_terms(z)
     log_mixture = fma(s, 2.0, tail)
