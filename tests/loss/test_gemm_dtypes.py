@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from fusestep import LinearCrossEntropyLoss
-from fusestep.loss.linear import gemms
+from fusestep._kernels.contract import LossSpec
+from fusestep.loss.linear import driver, gemms
+from fusestep.loss.linear.keeping import what_to_keep
+from fusestep.loss.rows.cross_entropy import CrossEntropy
 from tests.helpers import assert_ulps
 from tests.loss.test_linear import ours, problem, unfused
 
@@ -92,6 +95,22 @@ def test_accuracy_beside_unfused(dtypes, reduction, scratch):
     arguments = operands, y, torch.randn(301) if reduction == "none" else 1.0, reduction
     errors = relative_errors(ours, *arguments, gemm_dtype=BF16, max_scratch_bytes=scratch)
     assert (errors <= allowed * relative_errors(stock, *arguments) + 1e-7).all()
+
+
+@pytest.mark.parametrize(("rows", "scratch"), [(73, None), (301, None), (301, 40_000)])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_where_gemms_can_give_float32_each_gradient_is_rounded_once(
+    monkeypatch, rows, scratch, reduction
+):
+    """As on a GPU. The fewer rows keep their logits, though they are twice the head's width."""
+    for module in (gemms, driver):
+        monkeypatch.setattr(module, "rounds_products", lambda dtype, device: False)
+    (x, w, b), y = problem((rows,), 37, 531, BF16)
+    operands = [x, (w / 3).detach().requires_grad_(), b]
+    assert what_to_keep(CrossEntropy(LossSpec(1)), operands, BF16, None).logits == (rows == 73)
+    arguments = operands, y, torch.randn(rows) if reduction == "none" else 0.3, reduction
+    errors = relative_errors(ours, *arguments, gemm_dtype=BF16, max_scratch_bytes=scratch)
+    assert (errors <= 1.05 * relative_errors(stock, *arguments) + 1e-7).all()
 
 
 @pytest.mark.parametrize("upstream", [0.3, -1.7])

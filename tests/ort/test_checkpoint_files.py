@@ -161,3 +161,13 @@ def test_older_and_other_formats_say_what_to_do(artifacts, tmp_path):
     (tmp_path / "model.ort").write_bytes(b"\x14\0\0\0ORTM" + bytes(40))
     with pytest.raises(RuntimeError, match=r"\.ort format.*use the \.onnx file"):
         training.Module(tmp_path / "model.ort", read(artifacts / "mlp" / "checkpoint"))
+
+
+def test_a_companion_file_may_be_a_link(artifacts, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_file, "MOST_INLINE_BYTES", 100)
+    path, link, elsewhere = (tmp_path / name for name in ("saved", "saved.data", "tensors"))
+    checkpoint_file.write(checkpoint_file.read(artifacts / "mlp" / "checkpoint"), path, False)
+    link.symlink_to(link.rename(elsewhere))
+    checkpoint_file.write(state := checkpoint_file.read(artifacts / "mlp" / "midway"), path, False)
+    assert link.is_symlink()
+    assert (checkpoint_file.read(path).weights["0.bias"] == state.weights["0.bias"]).all()

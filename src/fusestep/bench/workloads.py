@@ -172,7 +172,8 @@ def gemm_bound(
         for out, a, b in products:
             multiply(out, a, b, add=False)
 
-    flops, tolerance = 2 * len(products) * len(x) * head.numel(), 1e-4 if x.itemsize > 2 else 3e-2
+    flops = 2 * len(products) * len(x) * head.numel()
+    tolerance = 1e-4 if x.itemsize > 2 else 3e-2
     return Workload(contenders, gemms, flops=flops, tolerance=tolerance)
 
 

@@ -20,7 +20,7 @@ MOST_BLOCKS = 256
 
 @contextmanager
 def _partitioned(table: np.ndarray) -> Iterator[Partition]:
-    """It holds the addresses of arrays, which live as long as the block."""
+    """A partition holds the addresses of arrays, so the block keeps those alive."""
     starts = piece_starts(table, PIECE)
     pieces = int(starts[-1])
     wanted_blocks = min(MOST_BLOCKS, max(1, int(table[:, 0].sum()) // PIECE))
@@ -76,9 +76,8 @@ def momentum(
         nesterov=spec.nesterov,
         seed=spec.seed or 0,
     )
-    _run(
-        "momentum", MuonVariant(batch.dtypes, spec.seed is not None), job, batch, counts_step=False
-    )
+    variant = MuonVariant(batch.dtypes, spec.seed is not None)
+    _run("momentum", variant, job, batch, counts_step=False)
 
 
 def descend(batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None:
