@@ -144,8 +144,13 @@ def choose_tile(
                 peel_for=None if even else max(i for i, o in enumerate(operands) if o is lead),
             )
 
-    short_of_registers = operands[1] is not None or weighted or lead.itemsize == 8
-    unroll = max(1, min(tuning.vectors // (1 + short_of_registers), classes // tile.classes))
+    # A second operand takes more registers, and so does arithmetic in float64.
+    vectors = tuning.vectors
+    if operands[1] is not None or weighted:
+        vectors //= 2
+    if lead.itemsize == 8:
+        vectors //= 2
+    unroll = max(1, min(vectors, classes // tile.classes))
     reach = layout.classes + (tuning.steps + 2) * tile.classes * unroll
     step = max(1, *(operand.strides.classes for operand in present))
     return tile._replace(unroll=unroll, long_offsets=reach * step >= 2**31)
