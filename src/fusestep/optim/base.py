@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._dtensor import local_part
+from .._kernels.transfers import is_capturing
 from .._kernels.updates.launches import Launch, launches
 from .._torch import GradScalerProtocol, enclosing_zero_optimizer, not_compiled
 from . import moments, weights
@@ -183,7 +184,10 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
 
     def _checked_work(self, members: Members) -> Work:
         storages = {index: self._storage(self.param_groups[index]) for index in set(members.groups)}
-        return Work(members, storages, self.state)
+        work = Work(members, storages, self.state)
+        if is_capturing():
+            work.require_replayable()
+        return work
 
     def _decide(self, work: Work) -> StepDecision:
         max_grad_norm = shared_max_grad_norm(self.param_groups)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .._kernels.transfers import refuse_host_read_in_capture
+
 Group = dict[str, Any]
 # A schedule that runs past its end leaves a rate a little below 0, and torch steps with it.
 LOWEST_SCHEDULED = math.nextafter(-1, 0)
@@ -21,6 +23,10 @@ def require_number(name: str, value: Any, low: float, high: float, expected: str
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} has shape {list(value.shape)}: expected one element")
+        if name != "lr":
+            refuse_host_read_in_capture(name, value)
+        elif value.is_cpu:  # The kernels read only a rate that is on their device.
+            refuse_host_read_in_capture(name, value, "put it on the parameters' device")
         if not value.is_cpu:  # reading it would stall the device
             return
     try:

@@ -96,6 +96,21 @@ class Work:
                 self._gathered[param] = tensor
         return updated
 
+    def require_replayable(self) -> None:
+        """Raise unless a CUDA graph of these updates would take the next step at each replay."""
+        for members, updates in self.checked:
+            if updates.batch.device.type != "cuda":
+                raise RuntimeError(
+                    f"{members.name(0)} is on {updates.batch.device}, so a CUDA graph would not "
+                    "replay its update: step outside the capture"
+                )
+            for row, param in enumerate(members.params):
+                if param in self.new_states:
+                    raise RuntimeError(
+                        f"the state of {members.name(row)} would be made inside a CUDA graph, and "
+                        "so made anew at every replay: take one step before the capture"
+                    )
+
     def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that are updated, and this rank's part of each one's gradient."""
         params = [param for members, _ in self.checked for param in self._updated(members)]
