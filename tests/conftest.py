@@ -12,6 +12,7 @@ from fusestep._kernels import BACKENDS, use_backend
 from fusestep._kernels.contract import Backend
 
 SIMULATOR = "tests.ptxsim.plugin"
+MOCK = "tests.mockcuda.plugin"
 
 if "TRITON_INTERPRET" in os.environ and importlib.util.find_spec("triton"):
     from tests.interpreter import skip_idle_work
@@ -20,7 +21,8 @@ if "TRITON_INTERPRET" in os.environ and importlib.util.find_spec("triton"):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.name == "compiled" and not config.pluginmanager.has_plugin(SIMULATOR):
+    needed = {"compiled": SIMULATOR, "mockcuda": MOCK}.get(collection_path.name)
+    if needed and not config.pluginmanager.has_plugin(needed):
         return True
 
 

@@ -26,7 +26,9 @@ def test_a_trainer_matches_stock(tmp_path, kernel_calls, arguments, optim_args, 
         instance.train()
         return results(instance)[0]
 
-    stock, ours = logs(transformers.Trainer), logs(fusestep.hf.Trainer, optim_args=optim_args)
+    # torch's fused AdamW hides a skipped step from the trainer, whose schedule then runs ahead.
+    stock = logs(transformers.Trainer, optim="adamw_torch")
+    ours = logs(fusestep.hf.Trainer, optim_args=optim_args)
     assert {("gpu", "loss_backward"), ("gpu", "adam")} <= set(kernel_calls)
     for log in stock + ours if optim_args else ():  # A step in backward has no norm.
         log.pop("grad_norm", None)

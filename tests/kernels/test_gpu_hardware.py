@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""What only a GPU can show, or its mock."""
 
 import pytest
 import torch
@@ -123,6 +123,7 @@ def test_the_linear_loss_with_16_bit_gemms(dtype, width, scratch):
         assert (a - want).norm() <= 1.1 * (b - want).norm()
 
 
+@pytest.mark.real_card("kernels of ours, whose memory this measures")
 def test_few_rows_need_no_wide_copy_of_the_heads_gradient():
     x, head = (
         torch.randn(n, 1024, device="cuda").bfloat16().requires_grad_() for n in (1024, 65536)
@@ -135,6 +136,7 @@ def test_few_rows_need_no_wide_copy_of_the_heads_gradient():
     assert peak_bytes(step, "cuda") < 2.2 * head.nbytes  # The logits are as large as the head.
 
 
+@pytest.mark.real_card("device-side assertion")
 def test_a_bad_label_is_a_device_side_assertion():
     code = """
         import torch, fusestep
@@ -164,5 +166,6 @@ def test_labels_on_the_host_may_be_expanded():
     torch.testing.assert_close(fusestep.linear_cross_entropy(x, head, y), want)
 
 
+@pytest.mark.real_card("NCCL")
 def test_fsdp_with_cpu_offload(tmp_path):
     run_python(f"from tests.distributed.offload import main; main('cuda', r'{tmp_path}')")

@@ -1,9 +1,15 @@
 """Matrix products in one dtype, by the quickest GEMM that the device has."""
 
+import torch
 from torch import Tensor
 
 from . import backend_for, cpu
 from .cpu import gemm
+
+
+def sums_in_float16() -> bool:
+    """Whether CUDA's float16 GEMMs do, as the user may ask. They then refuse a float32 result."""
+    return torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, beta: float = 0, alpha: float = 1) -> Tensor:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from .._kernels.transfers import to_device
 from ..loss import cross_entropy, linear_cross_entropy
-from ..loss.linear.chosen_rows import sent
 from .deferred import Logits, Recorder, missing_logits, replaced
 from .heads import HeadCalls, Site
 from .host_labels import send_to_host
@@ -201,7 +201,7 @@ class Call(Recorder):
 
     def _from_values(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
         options = {name: value for name, value in options.items() if name not in GEMM_OPTIONS}
-        logits, target = logits.reshape(-1, logits.shape[-1]), sent(target, logits.device)
+        logits, target = logits.reshape(-1, logits.shape[-1]), to_device(target, logits.device)
         return self._measured(partial(cross_entropy, logits), target, options, logits.device)
 
     def _from_product(self, z: Product, target: Tensor, options: dict[str, Any]) -> Tensor:
@@ -212,7 +212,7 @@ class Call(Recorder):
         if self.wanted.counts and eager and target.is_cpu and options.get("reduction") != "none":
             # An argmax is found for every row, so the loss itself would not skip these.
             (live,) = (target != options["ignore_index"]).nonzero(as_tuple=True)
-            hidden, target = hidden[sent(live, hidden.device)], target[live]
+            hidden, target = hidden[to_device(live, hidden.device)], target[live]
 
         def head_loss(hidden: Tensor, weight: Tensor, own_bias: Tensor | None) -> Tensor:
             bias = summed(own_bias, z.bias)
@@ -237,14 +237,14 @@ class Call(Recorder):
     ) -> Tensor:
         """The loss. It also sees to the counts and the plain loss, if they are wanted."""
         if options.get("weight") is not None:
-            options = {**options, "weight": sent(options["weight"], device)}
+            options = {**options, "weight": to_device(options["weight"], device)}
         if self.wanted.plain_losses is not None:
             kept = {k: v for k, v in options.items() if k in ("ignore_index", *GEMM_OPTIONS)}
             self.wanted.plain_losses.append(loss(target, **kept).detach())
         if not self.wanted.counts:
             return loss(target, **options)
         result, stats = loss(target, return_stats=True, **options)
-        target = sent(target, result.device)
+        target = to_device(target, result.device)
         live = target != options["ignore_index"]
         for counts in self.wanted.counts:
             counts.correct = counts.correct + (live & (stats.argmax == target)).sum()

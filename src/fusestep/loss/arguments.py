@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._kernels.contract import FLOAT_DTYPES, LogitTransform, LossSpec, row_shape, working_dtype
+from .._kernels.transfers import refuse_host_read_in_capture, taken_from_caller, to_device
 from .schema import as_tensor
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -43,6 +44,7 @@ def _number(name: str, value: Any) -> float:
         if name.endswith("logit_scale"):
             remedy = "to learn it, multiply the input by it instead"
         raise TypeError(f"{name} is a Tensor that needs a gradient, and would get none: {remedy}")
+    refuse_host_read_in_capture(name, value)
     return float(value.item())
 
 
@@ -84,7 +86,7 @@ def checked_mask(mask: Tensor | None, logits: Tensor, may_be_on_host: bool) -> T
             f"mask has shape {list(mask.shape)}: expected {list(logits.shape[:-1])}, "
             "one for each row"
         )
-    return mask.bool()
+    return taken_from_caller("mask", mask.bool(), logits.device)
 
 
 def checked_share(name: str, share: float) -> float:
@@ -216,6 +218,7 @@ def checked_tensors(
     """A cross-entropy's tensors after the logits, whose values are not read."""
     shape = logits.shape
     target = checked_target(target, shape, spec.dim, None if host_labels else logits.device)
+    target = taken_from_caller("target", target, logits.device)
     if spec.ignore_index is not None and spec.ignore_index >= 0 and target.is_floating_point():
         raise ValueError(
             f"ignore_index is {spec.ignore_index}, but target holds probabilities, not labels: "
@@ -242,5 +245,5 @@ def checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor)
     check_tensor("normalizer", normalizer)
     if normalizer.numel() != 1:
         raise ValueError(f"normalizer has shape {list(normalizer.shape)}: expected one element")
-    normalizer = normalizer.to(dtype).reshape(())
-    return normalizer.to(like.device, non_blocking=normalizer.is_cpu)
+    normalizer = taken_from_caller("normalizer", normalizer, like.device)
+    return to_device(normalizer.to(dtype).reshape(()), like.device)

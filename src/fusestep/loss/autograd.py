@@ -156,7 +156,8 @@ def _make_differentiable(ops: LossOps) -> None:
         grads = _backward(ctx, upstreams[:differentiable], needed[: ops.tensor_count])
         return *grads, *[None] * (len(needed) - len(grads))
 
-    ops.forward_op.register_autograd(backward, setup_context=setup_context)
+    for op in (ops.forward_ops.plain, ops.forward_ops.reading_host):
+        op.register_autograd(backward, setup_context=setup_context)
 
 
 def with_autograd(name: str, kind: Any, tensor_names: Sequence[str]) -> Run:

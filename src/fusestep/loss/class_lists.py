@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.labels import require
+from .._kernels.transfers import taken_from_caller
 from .arguments import LABEL_DTYPES, check_tensor
 
 
@@ -22,7 +23,7 @@ def checked_classes(name: str, classes: Tensor, logits: Tensor, may_be_on_host: 
             f"{name} has shape {list(classes.shape)}: expected {expected}, for logits "
             f"{list(logits.shape)} with the classes last"
         )
-    return classes.long()
+    return taken_from_caller(name, classes.long(), logits.device)
 
 
 def sorted_set(name: str, ids: Tensor, live: Tensor | None, classes: int) -> Tensor:

@@ -11,7 +11,16 @@ from torch.autograd.forward_ad import unpack_dual
 from .._dtensor import any_dtensor, is_dtensor
 from .._kernels.contract import LogitTransform, LossSpec, working_dtype
 from .._kernels.labels import require
-from .arguments import check_floating, checked_ignore_index, class_axis, computed, tempered
+from .._kernels.transfers import taken_from_caller, to_device
+from .arguments import (
+    LABEL_DTYPES,
+    check_floating,
+    checked_ignore_index,
+    checked_temperature,
+    class_axis,
+    computed,
+    tempered,
+)
 from .base import Tensors
 from .class_lists import checked_classes
 from .entry_points import GATHERED, SCORES, TEMPERED_SCORES, EntryPoints
@@ -98,36 +107,44 @@ class _Call:
         return Scores(*fields if self.has_target else [None, *fields[1:]])
 
 
-def _require_shardable(target: Any, temperature: Any, support: Any) -> None:
-    if target is None or support is not None or not _is_number(temperature):
+def _shardable_temperature(target: Any, temperature: Any, support: Any) -> float:
+    """Raise unless the call can take a DTensor."""
+    is_single = not isinstance(temperature, Tensor) or temperature.numel() == 1
+    if target is None or support is not None or not is_single:
         raise NotImplementedError(
             "with a DTensor input, scores need a target, a number for temperature, and no support: "
             "take this rank's rows with .to_local()"
         )
+    return checked_temperature(temperature)
 
 
 def _is_number(temperature: Any) -> bool:
-    """A tensor of one element is one, unless it is to be differentiated."""
+    """A tensor of one element is one, unless it learns, or the host would have to wait for it."""
     if not isinstance(temperature, Tensor):
         return True
     learns = temperature.requires_grad or unpack_dual(temperature).tangent is not None
-    return temperature.numel() == 1 and not learns
+    return temperature.numel() == 1 and temperature.is_cpu and not learns
 
 
 def _temperature_of_rows(temperature: Any, logits: Tensor, live: Any) -> Tensor:
     """In the rows' shape, and 1 in those that are not live."""
+    if temperature.dtype in LABEL_DTYPES:
+        temperature = temperature.to(working_dtype(logits.dtype))
     check_floating("temperature", temperature, None if temperature.is_cpu else logits.device)
     rows, shape = logits.shape[:-1], temperature.shape
-    if temperature.ndim == logits.ndim and shape[-1] == 1:  # as it would divide the logits
-        temperature = temperature.squeeze(-1)
+    if temperature.numel() == 1:
+        temperature = temperature.reshape(())
+    if temperature.ndim == logits.ndim and temperature.shape[-1] == 1:
+        temperature = temperature.squeeze(-1)  # It has the shape that would divide the logits.
     sizes = zip(reversed(temperature.shape), reversed(rows), strict=False)
     if temperature.ndim > len(rows) or any(own not in (1, size) for own, size in sizes):
         raise ValueError(
             f"temperature has shape {list(shape)}: expected one that broadcasts to the rows, "
             f"{list(rows)}"
         )
-    temperature = temperature.to(logits.device, working_dtype(logits.dtype), temperature.is_cpu)
-    temperature = temperature.where(live.to(logits.device, non_blocking=live.is_cpu), 1)
+    temperature = taken_from_caller("temperature", temperature, logits.device)
+    temperature = to_device(temperature.to(working_dtype(logits.dtype)), logits.device)
+    temperature = temperature.where(to_device(live, logits.device), 1)
     good = (temperature > 0) & (temperature < math.inf)
     require(good, ValueError, "temperature", temperature, "is not a finite number above 0")
     return temperature
@@ -168,7 +185,7 @@ def log_probs(
     input = computed(input, "fusestep.log_probs")
     check_floating("input", input)
     if is_sharded := any_dtensor(input, target, ids, support, temperature):
-        _require_shardable(target, temperature, support)
+        temperature = _shardable_temperature(target, temperature, support)
 
     def run(entry_points: EntryPoints, loss: Any, others: Tensors) -> list[Tensor]:
         return (sharded if is_sharded else entry_points.on_logits)(loss, (input, *others), False)
@@ -215,7 +232,7 @@ def linear_log_probs(
     check_gemm_options(max_scratch_bytes, gemm_dtype)
     dtype = gemm_dtype or default_gemm_dtype(input.dtype, operands[1].dtype, input.device)
     if is_sharded := is_dtensor(input):
-        _require_shardable(target, temperature, support)
+        temperature = _shardable_temperature(target, temperature, support)
 
     def run(entry_points: EntryPoints, row_loss: RowLoss, others: Tensors) -> list[Tensor]:
         tensors = (*operands, *others)

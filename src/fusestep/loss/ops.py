@@ -12,6 +12,26 @@ from .base import Flags, Loss, Tensors
 from .schema import OptionsSchema, filled_in, flatten, split_off_varying
 
 
+class _Twins:
+    """One function as two ops, of which torch.compile keeps the second out of its CUDA graphs.
+
+    A graph would replay a call with the values that its host tensors had when it was recorded.
+    """
+
+    def __init__(self, name: str, arguments: str, function: Any, fake: Any) -> None:
+        options: Any = {"mutates_args": (), "schema": f"({arguments}) -> Tensor[]"}
+        self.plain = torch.library.custom_op(f"fusestep::{name}", function, **options)
+        self.reading_host = torch.library.custom_op(
+            f"fusestep::{name}_reading_host", function, tags=[torch.Tag.cudagraph_unsafe], **options
+        )
+        self.plain.register_fake(fake)
+        self.reading_host.register_fake(fake)
+
+    def suited_to(self, tensors: Tensors) -> Any:
+        reads_host = any(tensor is not None and tensor.is_cpu for tensor in tensors)
+        return self.reading_host if reads_host and tensors[0].is_cuda else self.plain
+
+
 class LossOps:
     """Both ops' arguments end with the loss's tensors, its varying floats and its flat options."""
 
@@ -19,21 +39,14 @@ class LossOps:
         self.schema, self.tensor_count = OptionsSchema(kind), len(tensor_names)
         tensors = ", ".join(f"Tensor? {tensor}" for tensor in (*tensor_names, "varying"))
         arguments = ", ".join(filter(None, (tensors, self.schema.declaration())))
-        self.forward_op = torch.library.custom_op(
-            f"fusestep::{name}", self._forward, mutates_args=(), schema=f"({arguments}) -> Tensor[]"
-        )
-        self.backward_op = torch.library.custom_op(
-            f"fusestep::{name}_backward",
-            self._backward,
-            mutates_args=(),
-            schema=f"(Tensor[] kept, Tensor?[] upstreams, bool[] wanted, {arguments}) -> Tensor[]",
-        )
-        self.forward_op.register_fake(self._empty_results)
-        self.backward_op.register_fake(_empty_gradients)
+        self.forward_ops = _Twins(name, arguments, self._forward, self._empty_results)
+        arguments = f"Tensor[] kept, Tensor?[] upstreams, bool[] wanted, {arguments}"
+        self.backward_ops = _Twins(f"{name}_backward", arguments, self._backward, _empty_gradients)
 
     def forward(self, loss: Loss, tensors: Tensors) -> list[Tensor]:
         varying, options = split_off_varying(flatten(loss))
-        return self.forward_op(*tensors, varying, *options)[: len(loss.outputs)]
+        op = self.forward_ops.suited_to([*tensors, varying])
+        return op(*tensors, varying, *options)[: len(loss.outputs)]
 
     def backward(
         self,
@@ -44,7 +57,8 @@ class LossOps:
         upstreams: Tensors,
         wanted: Flags,
     ) -> list[Tensor]:
-        return self.backward_op(kept, list(upstreams), wanted, *tensors, varying, *flatten(loss))
+        op = self.backward_ops.suited_to([*tensors, varying])
+        return op(kept, list(upstreams), wanted, *tensors, varying, *flatten(loss))
 
     def parse(self, arguments: Sequence[Any]) -> tuple[Tensors, Tensor | None, Loss]:
         """The tensors, the varying floats, and the loss, which has NaN in their places."""

@@ -9,9 +9,9 @@ from torch import Tensor
 from .._kernels.contract import LossSpec
 from .._kernels.labels import check_ids, require
 from .._kernels.reference.softmax import transformed
+from .._kernels.transfers import to_device
 from .class_lists import sorted_set
 from .entry_points import SCORES
-from .linear.chosen_rows import sent
 from .rows.scores import TokenScores
 from .rows.tempered import over_temperature
 from .rows.weights import live_rows
@@ -26,10 +26,10 @@ class Support:
         """Without a target, the rows that count are those that list a class."""
         self.live = (support != -1).any(-1) if target is None else live_rows(target, spec)
         # Any of these may be on the host, where the rows that count can be found at no cost.
-        support, live = sent(support, logits.device), sent(self.live, logits.device)
+        support, live = to_device(support, logits.device), to_device(self.live, logits.device)
         classes = logits.shape[-1]
         self.ids = sorted_set("support", support, live, classes).contiguous()
-        target = self.ids[..., -1] if target is None else sent(target, logits.device)
+        target = self.ids[..., -1] if target is None else to_device(target, logits.device)
         place, is_member = (found.squeeze(-1) for found in self._places(target.unsqueeze(-1)))
         require(is_member | ~live, ValueError, "target", target, "is not in that row's support")
         self._target, self._classes = place.where(live, _IGNORED), classes
@@ -48,7 +48,7 @@ class Support:
         z = z if temperature is None else over_temperature(z, temperature)
         z, places = z.where(listed, -math.inf), None
         if ids is not None:
-            ids = sent(ids, z.device)
+            ids = to_device(ids, z.device)
             check_ids(ids, live, self._classes)
             places, are_members = self._places(ids)
             places = places.where(are_members, -1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._dtensor import any_dtensor
 from .._kernels.labels import require
+from .._kernels.transfers import to_device
 from .arguments import check_floating, checked_mask, tempered
 from .class_lists import checked_classes, sorted_set
 from .entry_points import TOP_K
@@ -49,7 +50,7 @@ def checked_top_k(top_k: TopK, logits: Tensor, mask: Tensor | None) -> TopK:
             f"the TopK's log_probs have shape {list(log_probs.shape)}: expected that of its ids, "
             f"{list(ids.shape)}"
         )
-    live = None if mask is None else mask.to(ids.device, non_blocking=mask.is_cpu)
+    live = None if mask is None else to_device(mask, ids.device)
     sorted_set("the TopK's ids", ids, live, logits.shape[-1])
     listed = ids >= 0 if live is None else (ids >= 0) & live.unsqueeze(-1)
     mass = log_probs.detach().float().where(listed, -math.inf).exp().sum(-1)
@@ -105,5 +106,5 @@ def linear_top_k(
         )
     if mask is None:
         return TopK(ids, log_probs)
-    live = mask.to(ids.device, non_blocking=mask.is_cpu).unsqueeze(-1)
+    live = to_device(mask, ids.device).unsqueeze(-1)
     return TopK(ids.where(live, -1), log_probs.where(live, -math.inf))

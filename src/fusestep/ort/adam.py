@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._kernels.contract import HALF_DTYPES, AdamSpec
 from .._kernels.tensors import memory
+from .._kernels.transfers import is_capturing
 from .._kernels.updates.checks import checked_updates
 from .._kernels.updates.columns import Column
 from .._kernels.updates.launches import launches
@@ -79,6 +80,11 @@ def update_in_place(
     wanted: bool = True,
 ) -> None:
     """The groups have the same fields of `UpdateTensors`. They are checked, `wanted` or not."""
+    if is_capturing():
+        raise RuntimeError(
+            "ONNX Runtime's Adam counts its steps on the host, so a CUDA graph would repeat this "
+            "one at every replay: step outside the capture"
+        )
     if not groups:
         return
     only_read = set() if spec.write_weight else {"weight", "rounded"}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._kernels.transfers import to_device
 from ..base import Flags, Tensors
 
 
@@ -24,17 +25,8 @@ def choose_rows(live: Tensor | None, rows: int, device: torch.device, may_skip: 
         return ChosenRows(rows)
     if may_skip and live.is_cpu:  # elsewhere, finding them would stall the device
         numbers = live.reshape(-1).nonzero().squeeze(1)
-        return ChosenRows(len(numbers), numbers=sent(numbers, device))
-    return ChosenRows(rows, live=sent(live.reshape(-1), device))
-
-
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy on the device, for which the host does not wait."""
-    if tensor.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
-        # Pinned, or a large copy would wait for the device. An expanded tensor cannot be pinned.
-        tensor = tensor.contiguous().pin_memory()
-    # A copy to the host must be awaited, since the host reads it next.
-    return tensor.to(device, non_blocking=device.type != "cpu")
+        return ChosenRows(len(numbers), numbers=to_device(numbers, device))
+    return ChosenRows(rows, live=to_device(live.reshape(-1), device))
 
 
 def with_flat_rows(
@@ -45,7 +37,7 @@ def with_flat_rows(
     for index, tensor in enumerate(tensors):
         if tensor is not None and (has_rows is None or has_rows[index]):
             tensor = tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
-        results.append(None if tensor is None else sent(tensor, device))
+        results.append(None if tensor is None else to_device(tensor, device))
     return results
 
 

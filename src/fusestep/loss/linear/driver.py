@@ -19,6 +19,7 @@ from ..._kernels import backend_for, reference
 from ..._kernels.contract import working_dtype
 from ..._kernels.reference.slices import TEMPORARIES, rows_a_slice
 from ..._kernels.tensors.memory import readable
+from ..._kernels.transfers import to_device
 from ..._torch import process_group
 from ..autograd import scaled_gradients
 from ..base import Flags, Loss, Tensors
@@ -105,7 +106,7 @@ class Chunked(Loss, Generic[Row]):
 
     def reference(self, tensors: Tensors) -> list[Tensor]:
         (heads, others), device, loss = self._split(tensors), tensors[0].device, self.row_loss
-        others = [None if tensor is None else tensor.to(device) for tensor in others]
+        others = [None if tensor is None else to_device(tensor, device) for tensor in others]
         live = loss.live_rows([*self._with_blank_logits(tensors)[: loss.heads], *others])
         logits, wide = [], self._logits_dtype(device)
         for operands in heads:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._kernels import products
 from ..._kernels.contract import working_dtype
+from ..._kernels.products import sums_in_float16
 
 PROCESSOR: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # AVX512-BF16, AMX or Arm's BF16. Without one, bfloat16 GEMMs are many times slower than float32.
@@ -17,9 +18,11 @@ HAS_BFLOAT16_HARDWARE = torch.backends.mkldnn.is_available() and any(
 
 
 def _has_gemms(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the device has hardware for GEMMs of a 16-bit dtype."""
+    """Whether the device has hardware for GEMMs of a 16-bit dtype that sum in float32."""
+    if device.type == "cuda" and dtype is torch.float16:
+        return not sums_in_float16()
     if device.type == "cuda":  # `is_bf16_supported` is true on a T4 too, which only emulates it
-        return dtype is torch.float16 or torch.cuda.get_device_properties(device).major >= 8
+        return torch.cuda.get_device_properties(device).major >= 8
     return device.type == "cpu" and dtype is torch.bfloat16 and HAS_BFLOAT16_HARDWARE
 
 

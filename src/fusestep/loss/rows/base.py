@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.contract import working_dtype
+from ..._kernels.transfers import to_device
 from ..base import Flags, Loss, Tensors
 from .weights import reduced
 
@@ -75,7 +76,7 @@ class RowLoss(Loss):
         dtype = working_dtype(logits.dtype)
         if live is None:
             return logits.new_full((), math.prod(logits.shape[:-1]), dtype=dtype)
-        return live.sum().to(logits.device, dtype, non_blocking=live.is_cpu)
+        return to_device(live.sum().to(dtype), logits.device)
 
     def divisor(self, tensors: Tensors) -> Tensor:
         """Of the mean. By default it is 1 if no row counts, so that the mean is then 0."""

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..._kernels.contract import LossInputs, LossSpec, row_shape
 from ..._kernels.reference.sums import sum_all
+from ..._kernels.transfers import to_device
 
 
 def live_rows(labels: Tensor, spec: LossSpec) -> Tensor:
@@ -27,7 +28,7 @@ def mean_divisor(inputs: LossInputs, spec: LossSpec) -> Tensor:
     rows = row_shape(like.shape, spec.dim)
     shares = like.new_ones(rows, dtype=torch.float32) if row_weight is None else row_weight
     if not target.is_floating_point():
-        labels = target.to(like.device, non_blocking=True).reshape(rows)
+        labels = to_device(target, like.device).reshape(rows)
         weights = label_weights(labels, class_weight, spec)
         shares = torch.where(live_rows(labels, spec), shares * weights, 0)
     return sum_all(shares)
