@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -48,16 +48,11 @@ def main() -> None:
     fully_shard(model, mesh=mesh)
     optimizer = fusestep.AdamW(model.parameters(), lr=0.01, max_grad_norm=1.0)
 
-    def state(step: int) -> dict:
-        weights, moments = get_state_dict(model, optimizer)
-        return {"model": weights, "optimizer": moments, "step": step}
-
     first = 0
     if (options.folder / ".metadata").exists():
-        dcp.load(saved := state(0), checkpoint_id=options.folder)
-        set_state_dict(
-            model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
-        )
+        saved = {"model": model.state_dict(), "step": 0}
+        dcp.load(saved, checkpoint_id=options.folder)  # into the model's own tensors
+        optimizer.load_distributed(model, options.folder)
         first = saved["step"]
 
     windows = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, CONTEXT + 1, 1)
@@ -69,7 +64,9 @@ def main() -> None:
         optimizer.zero_grad()
         if rank == 0 and step % 20 == 0:
             print(f"step {step:4}  loss {loss.item():.3f}  gradient norm {optimizer.grad_norm:.3f}")
-    dcp.save(state(first + options.steps), checkpoint_id=options.folder)
+    weights, state = get_state_dict(model, optimizer)
+    saved = {"model": weights, "optimizer": state, "step": first + options.steps}
+    dcp.save(saved, checkpoint_id=options.folder)
     dist.destroy_process_group()
 
 

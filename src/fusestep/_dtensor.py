@@ -41,9 +41,15 @@ def is_offloaded(tensor: Any) -> bool:
 
 def _on_mesh(collective: Callable[[Any], Tensor], tensor: Any) -> Tensor:
     """The result is where `tensor` is."""
+    if tensor.dtype is torch.int16:  # Neither gloo nor NCCL carries it, so it travels as floats.
+        return _viewed(_on_mesh(collective, _viewed(tensor, torch.bfloat16)), torch.int16)
     if not is_offloaded(tensor):
         return collective(tensor)
     return collective(tensor.to(tensor.device_mesh.device_type)).to(tensor.device)
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return from_local_like(tensor, local_part(tensor).view(dtype), tensor.shape)
 
 
 def split_axes(tensor: Any) -> list[tuple[int, Any]]:

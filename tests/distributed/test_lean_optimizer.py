@@ -14,7 +14,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fusestep
-from tests.distributed.test_optimizer import mesh, whole
+from fusestep._dtensor import whole
+from tests.distributed.test_optimizer import mesh
 from tests.optim.test_checkpoints import assert_same
 
 LEANEST = {"weight_update": "stochastic", "state_dtype": "8bit"}
@@ -166,18 +167,59 @@ def test_a_format_1_checkpoint_resumes_in_another_mode(on_two_ranks, tmp_path):
 
 def _partial_loads(folder):
     planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-    torchs, split = {"kind": torch.optim.AdamW}, {"weight_update": "split"}
-    cases = [(LEANEST, {}), ({}, LEANEST), (torchs, LEANEST), (split, {}), ({"amsgrad": True}, {})]
-    for number, (saved, live) in enumerate(cases):
-        model, options = network(False), dict(saved)
-        optimizer = options.pop("kind", fusestep.AdamW)(model.parameters(), **options)
-        for _ in range(2):
-            model(torch.ones(45, dtype=torch.bfloat16)).backward()
-            optimizer.step()
-        dcp.save(state_of(model, optimizer), checkpoint_id=folder / str(number))
-        with pytest.raises(ValueError, match=r"allow_partial_load.*convert_state"):
-            load(build(True, **live), folder / str(number), planner=planner)
+    for number, saved in enumerate([{"weight_update": "split"}, {"kind": torch.optim.AdamW}]):
+        dcp.save(state_of(*stepped_twice(**saved)), checkpoint_id=folder / str(number))
+        with pytest.raises(ValueError, match=r"allow_partial_load.*load_distributed"):
+            load(build(True, **LEANEST), folder / str(number), planner=planner)
 
 
-def test_a_partial_load_that_would_lose_state_is_refused(on_two_ranks, tmp_path):
+def test_a_partial_load_that_shows_is_refused(on_two_ranks, tmp_path):
     on_two_ranks(_partial_loads, tmp_path)
+
+
+def stepped_twice(kind=fusestep.AdamW, **options):
+    model = network(False)
+    optimizer = kind([p for p in model.parameters() if p.ndim == 2], **options)
+    for _ in range(2):
+        model(torch.ones(45, dtype=torch.bfloat16)).backward()
+        optimizer.step()
+    return model, optimizer
+
+
+def _loaded_by_its_own_keys(folder):
+    cases = [
+        (LEANEST | {"amsgrad": True}, fusestep.AdamW, {}),
+        ({"weight_update": "split"}, fusestep.AdamW, LEANEST),
+        ({"kind": torch.optim.AdamW}, fusestep.AdamW, LEANEST),
+        ({"kind": torch.optim.Muon, "ns_steps": 1}, fusestep.Muon, LEANEST),
+    ]
+    for number, (saved, kind, options) in enumerate(cases):
+        first = stepped_twice(**saved)
+        dcp.save({"run": state_of(*first)}, checkpoint_id=folder / str(number))
+        plain = kind(first[1].param_groups[0]["params"], **options)
+        plain.load_state_dict(first[1].state_dict())
+
+        model = network(True)
+        optimizer = kind([{"params": [model[i].weight]} for i in (2, 0)], **options)
+        if kind is fusestep.AdamW:
+            model(torch.ones(45, dtype=torch.bfloat16)).neg().backward()
+            optimizer.step()
+        optimizer.load_distributed(model, folder / str(number), "run.optimizer")
+        found, expected = optimizer.state_dict(), plain.state_dict()
+        assert found["param_groups"] == expected["param_groups"]
+        for index, state in expected["state"].items():
+            assert_same({key: whole(t) for key, t in found["state"][index].items()}, state)
+        assert found["state"][0].keys() > {"step"}
+
+    with pytest.raises(ValueError, match=r"under \['run.optimizer'\]"):
+        optimizer.load_distributed(model, folder / "0")
+    with pytest.raises(ValueError, match=r"lacks the parameters \['0.bias', '2.bias'\]"):
+        fusestep.AdamW(model.parameters()).load_distributed(model, folder / "0", "run.optimizer")
+    other = fusestep.AdamW([{"params": [model[i].weight]} for i in (2, 0)])
+    with pytest.raises(ValueError, match="expected Adam's"):
+        other.load_distributed(model, folder / "3", "run.optimizer")
+    assert len(other.param_groups) == 2
+
+
+def test_load_distributed_loses_nothing_whatever_the_modes(on_two_ranks, tmp_path):
+    on_two_ranks(_loaded_by_its_own_keys, tmp_path)

@@ -185,11 +185,8 @@ def _checkpoint_of_torchs(folder):
     dcp.save(saved, checkpoint_id=folder)
 
     model, optimizer = models[1], fusestep.AdamW(models[1].parameters(), seed=5)
-    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
+    dcp.load({"model": model.state_dict()}, checkpoint_id=folder)
+    optimizer.load_distributed(model, folder)
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["seed"]) == (0.02, 5)
     torch.testing.assert_close(
         train(model, optimizer, range(2, 4)), train(models[0], theirs, range(2, 4))

@@ -83,6 +83,48 @@ def test_checkpoints_pass_to_torch_and_back(name, fused):
     torch.testing.assert_close(contents(back), contents(train(new(torch.optim), range(6))))
 
 
+def named(*groups, **options):
+    model = torch.nn.ParameterDict([(name, torch.ones(9).bfloat16()) for name in "".join(groups)])
+    groups = [{"params": [(name, model[name]) for name in names]} for names in groups]
+    return model, fusestep.AdamW(groups, **options)
+
+
+def step_by_name(model, optimizer):
+    for name, param in model.items():
+        param.grad = torch.arange(9).bfloat16() - ord(name) % 8
+    optimizer.step()
+    return {name: (param, optimizer.state[param]) for name, param in model.items()}
+
+
+@pytest.mark.parametrize("groups", [("ba", "c"), ("c", "b", "a"), ("cab",)])
+def test_named_parameters_load_by_name_in_the_checkpoints_groups(groups):
+    first, second = named("ab", "c", weight_update="stochastic"), named(*groups)
+    first[1].param_groups[1]["lr"] = 0.1
+    step_by_name(*first)
+    second[0].load_state_dict(first[0].state_dict())
+    second[1].load_state_dict(first[1].state_dict())
+    assert second[1].state_dict()["param_groups"] == first[1].state_dict()["param_groups"]
+    assert_same(step_by_name(*second), step_by_name(*first))
+
+
+def test_names_stay_with_their_parameters_through_torchs_set_state_dict():
+    from torch.distributed.checkpoint import state_dict as by_name
+
+    first, second = named("abc"), named("cab")
+    step_by_name(*first)
+    second[0].load_state_dict(first[0].state_dict())
+    by_name.set_optimizer_state_dict(*second, by_name.get_optimizer_state_dict(*first))
+    assert second[1].param_groups[0]["param_names"] == ["c", "a", "b"]
+    assert_same(step_by_name(*second), step_by_name(*first))
+
+
+def test_other_names_load_by_position_as_in_torch():
+    first, second = named("ab"), named("xy")
+    step_by_name(*first)
+    second[1].load_state_dict(first[1].state_dict())
+    assert_same(second[1].state[second[0]["y"]], first[1].state[first[0]["b"]])
+
+
 def test_a_bfloat16_torch_checkpoint_gains_masters_and_keeps_live_options():
     theirs = train(build(torch.bfloat16, torch.optim.AdamW, eps=0.5), range(2))
     ours = build(torch.bfloat16, max_grad_norm=3.0, seed=9)

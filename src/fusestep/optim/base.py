@@ -17,6 +17,7 @@ from .._torch import GradScalerProtocol, enclosing_zero_optimizer, not_compiled
 from . import moments, weights
 from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
 from .clipping import StepDecision, decide, global_sum_of_squares
+from .distributed_checkpoint import read_distributed
 from .in_backward import StepInBackward
 from .members import Members
 from .moments import Algorithm
@@ -287,7 +288,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         """Load a checkpoint of this optimizer, or of its counterpart in torch.
 
         The state keeps its precision. Options that the checkpoint lacks keep their present values.
-        If it is refused, the optimizer is left as it was.
+        If both name the same parameters, they are matched by name, and the optimizer takes the
+        checkpoint's groups. If it is refused, the optimizer is left as it was.
         """
         state: dict[Any, State] = {}
 
@@ -298,10 +300,33 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
                     checkpoint, self.param_groups, self.state, self._check_group, self._storage
                 )
             state.update(found)
-            return {"state": {}, "param_groups": groups}
+            self.param_groups = groups
+            numbered = [group | {"params": range(len(group["params"]))} for group in groups]
+            return {"state": {}, "param_groups": numbered}
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
+
+    @not_compiled
+    def load_distributed(self, model: torch.nn.Module, source: Any, key: str = "optimizer") -> None:
+        """`load_state_dict`, from what torch.distributed.checkpoint saved on any number of ranks.
+
+        It reads all that the checkpoint holds for these parameters, whatever mode this optimizer
+        is in. Every rank calls it, after loading the model's weights.
+
+        Args:
+            model: It gives the parameters their names.
+            source: The checkpoint's folder, or a `StorageReader`.
+            key: Where the saved dict had the optimizer's part of `get_state_dict`. Nested keys are
+                joined with dots.
+        """
+        before = self.param_groups
+        checkpoint, self.param_groups = read_distributed(before, model, source, key)
+        try:
+            self.load_state_dict(checkpoint)
+        except Exception:
+            self.param_groups = before
+            raise

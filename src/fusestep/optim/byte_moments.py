@@ -73,6 +73,11 @@ def _new_scales(model: Tensor, axes: int, moments: int) -> Tensor:
     return from_local_like(model, scales, scales_shape(model.shape, axes, moments))
 
 
+def new_scales(param: Tensor, moments: int) -> Tensor:
+    """Zeros, for a parameter that has `row_axes`."""
+    return _new_scales(*_layout("a parameter", param), moments)
+
+
 def checked(name: str, param: Tensor, state: State, held: Sequence[Moment], copy: bool) -> State:
     """The codes of the moments that are `held`, and their scales, in their right places."""
     model, axes = _layout(name, param)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .by_name import is_keyed_by_name, matched_groups
 from .options import Group, shared_max_grad_norm
 from .partial_loads import Loaded, require_whole_load
 from .state_tensors import State
@@ -20,11 +21,12 @@ def read_checkpoint(
     check_group: Callable[[Group], None],
     storage_of: Callable[[Group], Storage],
 ) -> tuple[dict[Any, State], list[Group]]:
-    """The optimizer's state, in copies; and the saved groups, with the options that they lack."""
+    """The optimizer's state, in copies, and its groups: the saved ones, with its own parameters."""
     for key in ("state", "param_groups"):
         if key not in checkpoint:
             raise ValueError(f"the checkpoint lacks {key!r}: expected an optimizer's state_dict()")
     saved_groups = checkpoint["param_groups"]
+    live_groups = matched_groups(saved_groups, live_groups)
     if len(saved_groups) != len(live_groups):
         raise ValueError(
             f"the checkpoint has {len(saved_groups)} parameter groups: "
@@ -38,9 +40,9 @@ def read_checkpoint(
     unclaimed = dict(checkpoint["state"])
     state: dict[Any, State] = {}
     loaded = []
-    for group, live in zip(groups, live_groups, strict=True):
+    for group, saved, live in zip(groups, saved_groups, live_groups, strict=True):
         storage, live_storage = storage_of(group), storage_of(live)
-        for key, param in zip(group["params"], live["params"], strict=True):
+        for key, param in zip(saved["params"], live["params"], strict=True):
             if found := unclaimed.pop(key, None):
                 name = f"parameter {key} in the checkpoint"
                 state[param] = storage.complete(name, param, found, copy=True)
@@ -63,4 +65,6 @@ def _read_group(index: int, saved: Group, live: Group) -> Group:
             f"group {index} of the checkpoint has {len(saved['params'])} parameters: "
             f"expected the optimizer's {len(live['params'])}"
         )
-    return {**live, **saved, VERSION_KEY: FORMAT_VERSION}
+    if is_keyed_by_name(saved):  # torch has put its keys in our order, but not its "param_names"
+        saved = {key: value for key, value in saved.items() if key != "param_names"}
+    return {**live, **saved, "params": live["params"], VERSION_KEY: FORMAT_VERSION}

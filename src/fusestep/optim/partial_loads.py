@@ -1,11 +1,10 @@
-"""Notices state that torch.distributed.checkpoint did not load.
+"""Refuses what `dcp.load` with `allow_partial_load` has left half loaded, where that shows.
 
-It fills in the optimizer's own `state_dict()`, so it loads only the keys that this already has.
-With `allow_partial_load`, a checkpoint of another mode gives its options and its step counts, and
-leaves the other tensors as they were. They would pass for the checkpoint's.
+It fills in the optimizer's own `state_dict()`, so it loads only the keys that this already has, and
+the other tensors would pass for the checkpoint's. Only the checkpoint's list of keys tells for
+certain, and `load_distributed` reads that.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from .._dtensor import local_part, whole
 from .byte_moments import SCALES
 from .state_tensors import State
 from .storage import Storage
-
-_REMEDY = "Build the optimizer in the checkpoint's mode, load it, and then call convert_state"
 
 
 class Loaded(NamedTuple):
@@ -39,30 +36,18 @@ class Loaded(NamedTuple):
         needed = {tensor.key for tensor in self.storage.layout(self.param).tensors}
         return needed - self.state.keys()
 
-    def has_blank_moments(self) -> bool:
-        moments = self.storage.algorithm.moments
-        keys = {key for moment in moments for key in (moment.key, moment.codes_key)}
-        return not any(whole(self.state[key].any()) for key in sorted(keys & self.state.keys()))
+    def has_blank_codes(self) -> bool:
+        keys = [moment.codes_key for moment in self.storage.algorithm.moments]
+        return not any(whole(self.state[key].any()) for key in keys if key in self.state)
 
 
 def require_whole_load(loaded: Sequence[Loaded]) -> None:
-    # A missing key alone proves nothing: the mode may have changed since a parameter's last step.
-    lacking = [each for each in loaded if each.missing_keys()]
-    if lacking and (lacking[0].was_filled_in_place or all(map(Loaded.has_blank_moments, lacking))):
+    filled = [each for each in loaded if each.was_filled_in_place]
+    missing = {key for each in filled for key in each.missing_keys()}
+    in_bytes = [each for each in filled if SCALES in each.state]
+    has_stepped = any(local_part(each.state["step"]) > 1 for each in in_bytes)
+    if missing or (has_stepped and all(map(Loaded.has_blank_codes, in_bytes))):
         raise ValueError(
-            f"the checkpoint is of another mode, and its {sorted(lacking[0].missing_keys())} were "
-            f"not loaded, as happens with allow_partial_load. {_REMEDY}"
+            f"the checkpoint's {sorted(missing) or 'moments'} were not loaded, as happens with "
+            "allow_partial_load when the modes differ: use optimizer.load_distributed"
         )
-
-    # torch's own checkpoints name no mode. Only gradients that were all 0 also leave blank codes.
-    in_bytes = [each for each in loaded if SCALES in each.state]
-    if all(map(Loaded.has_blank_moments, in_bytes)):
-        stepped = [each for each in in_bytes if local_part(each.state.get("step", 0)) > 1]
-        problem = (
-            "every 8-bit moment in the checkpoint is 0, as happens when one with other moments is "
-            f"loaded with allow_partial_load. {_REMEDY}"
-        )
-        if stepped and stepped[0].was_filled_in_place:
-            raise ValueError(problem)
-        if stepped:
-            warnings.warn(f"fusestep: {problem}", stacklevel=2)
