@@ -11,7 +11,8 @@ pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest -q -n 2 --dist workst
 # Packages are installed uncompiled. Without a bytecode cache, every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors test-newest test-arm test-compiled lint docs bench test-gpu bench-gpu
+.PHONY: demo test test-floors test-newest test-arm test-compiled test-mock lint docs bench
+.PHONY: try-gpu test-gpu bench-gpu
 
 demo: $(VENV)/demo.done
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -36,6 +37,11 @@ test-compiled: $(VENV)/test.done
 	$(call pytest,$(VENV)) -p tests.ptxsim.plugin -k "on_gpu and not gpu_hardware" --ignore tests/compiled
 	$(call pytest,$(VENV)) -p tests.ptxsim.plugin -m "slow or not slow" tests/compiled
 
+# The GPU tests, on a mock of the device that runs the host's side of them.
+test-mock: $(VENV)/test.done
+	OMP_NUM_THREADS=1 $(call pytest,$(VENV)) -p tests.mockcuda.plugin \
+		-k "on_gpu or gpu_hardware or mockcuda"
+
 lint: $(VENV)/test.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -51,15 +57,21 @@ docs: $(VENV)/docs.done
 bench: $(VENV)/demo.done
 	$(BIN)/fusestep bench $(ARGS)
 
-# These two install nothing: they use the machine's own torch and Triton.
+# These three install nothing: they use the machine's own torch and Triton.
+try-gpu:
+	mkdir -p "$(RESULTS)"
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m fusestep try \
+		--save "$(RESULTS)/fusestep-gpu.txt" $(ARGS)
+
 test-gpu:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist loadgroup \
-		--continue-on-collection-errors -m "slow or not slow" -k "on_gpu or gpu_hardware" $(ARGS)
+		-p tests.at_once --tb=short --continue-on-collection-errors \
+		-m "not sweep" -k "on_gpu or gpu_hardware" $(ARGS)
 
 bench-gpu:
 	mkdir -p "$(RESULTS)"
-	PYTHONPATH=src $(PYTHON) -m fusestep bench --device cuda --sweep --time-limit 400 \
+	PYTHONPATH=src $(PYTHON) -m fusestep bench --device cuda --sweep --time-limit 300 \
 		--save "$(RESULTS)/gpu.json" --plot "$(RESULTS)/gpu.png" $(ARGS)
 
 $(VENV)/demo.done: requirements/demo.txt pyproject.toml

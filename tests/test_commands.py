@@ -12,6 +12,7 @@ from fusestep.bench import cases, workloads
 from fusestep.bench.report import Report, print_tables
 from fusestep.cli import main
 from fusestep.loss.linear import gemms
+from fusestep.tryout import command as tryout
 from tests.helpers import run_python
 
 TINY = ["bench", "--device", "cpu", "--no-compile", "--repeats", "1", "--scale", "0.004"]
@@ -126,6 +127,43 @@ def test_bench_saves_as_it_goes_and_carries_on_past_a_failure(monkeypatch, tmp_p
 def test_bench_names_what_it_had_no_time_for(capsys):
     assert main([*TINY, "32x10", "--time-limit", "0"]) == 0
     assert "lack of time: loss 32x10" in capsys.readouterr().out
+
+
+def test_a_peer_that_cannot_run_loses_only_its_own_row(monkeypatch, capsys, tmp_path):
+    def no_compiler(*arguments):
+        raise RuntimeError("no compiler [g++]")
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: no_compiler)
+    with_compile = [argument for argument in TINY if argument != "--no-compile"]
+    assert main([*with_compile, "32x10", "--save", str(tmp_path / "saved.json")]) == 0
+    assert "torch.compile could not run. RuntimeError: no compiler [g++]" in capsys.readouterr().out
+    (record,) = json.loads((tmp_path / "saved.json").read_text())["cases"]
+    assert record["ratio"] > 0 and "torch.compile" not in record["contenders"]
+
+
+def test_the_time_limit_spares_the_sweep_on_gpu(monkeypatch, capsys):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    monkeypatch.setattr("fusestep.bench.sweep.sweep", lambda name, *_: [{"kernel": name}])
+    assert main(["bench", "--device", "cuda", "--sweep", "--time-limit", "0", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert len(report["sweep"]) == 4 and report["out_of_time"] == list(cases.GPU_CASES)
+
+
+def test_try_carries_on_past_a_crash_or_a_hang_and_saves_it_all(monkeypatch, tmp_path, capsys):
+    scripts = {
+        "crash": "import os; print('before'); os.abort()",
+        "hang": "import time; time.sleep(99)",
+        "last": "print('after')",
+    }
+    saved = tmp_path / "report.txt"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(tryout, "stages", lambda _: [(k, ["-c", v]) for k, v in scripts.items()])
+    monkeypatch.setattr(tryout, "LONGEST_STAGE", 2)
+    assert main(["try", "--save", str(saved)]) == 1
+    text = saved.read_text()
+    assert text in capsys.readouterr().out
+    assert all(part in text for part in ("before", "crash: FAILED", "hang: FAILED", "after"))
 
 
 def test_the_sweep_ranks_each_kernels_tunings_on_gpu(monkeypatch, capsys):

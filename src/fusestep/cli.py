@@ -24,6 +24,12 @@ def _bench(options: argparse.Namespace) -> int:
     return run_benchmarks(options)
 
 
+def _try(options: argparse.Namespace) -> int:
+    from .tryout.command import run_stages
+
+    return run_stages(options.save, options.scale)
+
+
 def _parity(options: argparse.Namespace) -> int:
     from .parity.command import run_and_report
     from .parity.configs import config_lines
@@ -105,9 +111,13 @@ def _parser() -> argparse.ArgumentParser:
         type=_at_least(0),
         default=math.inf,
         metavar="SECONDS",
-        help="start no case after this long",
+        help="start no case after this long; the sweep still runs",
     )
     add("--json", action="store_true", help="print JSON instead of a table")
+
+    add = command("try", _try, "Check, train and time on a GPU, in about five minutes.")
+    add("--save", type=Path, default="fusestep-gpu.txt", metavar="FILE", help="gets all the output")
+    add("--scale", type=_at_least(1e-6), default=1.0, help="shrink the timed cases by this")
 
     add = command("parity", _parity, "Compare Paddle with the converter and the fused dialect.")
     add(

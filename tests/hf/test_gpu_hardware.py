@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def test_a_trainer_matches_stock(tmp_path, kernel_calls, arguments, optim_args, tolerance):
     def logs(kind, **own):
         instance = trainer(kind, tiny(), tmp_path, use_cpu=False, **arguments, **own)
+        instance.args._n_gpu = 1  # Or a machine with several would take DataParallel.
         instance.train()
         return results(instance)[0]
 

@@ -56,6 +56,7 @@ def test_cuda_without_what_tritons_launcher_needs(monkeypatch, tmp_path, capsys)
 
 
 @needs_triton
+@pytest.mark.real_card("place in a child process")
 def test_a_step_needs_no_numba_on_gpu():
     code = """
         import contextlib, sys

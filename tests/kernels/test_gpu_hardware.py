@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import fusestep
 from fusestep.bench.timing import Contender, peak_bytes
+from fusestep.tryout import training
 from tests.helpers import assert_loss_matches_torch, loss_and_grad, run_python
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -157,6 +158,10 @@ def test_muon_does_not_wait_for_the_device():
         torch.cuda.set_sync_debug_mode("default")
     values = torch.linalg.svdvals(param)
     assert values.min() > 0.6 and values.max() < 1.3
+
+
+def test_the_first_steps_that_a_new_card_takes():
+    assert training.main() == 0
 
 
 def test_labels_on_the_host_may_be_expanded():

@@ -30,7 +30,9 @@ def ours(x, w, b, y, **options):
 
 
 def unfused(x, w, b, y, max_scratch_bytes=None, gemm_dtype=None, **options):
-    return torch_loss(F.linear(x.double(), w.double(), b.double()), y, dim=-1, **options)
+    return torch_loss(
+        F.linear(x.double(), w.double(), b.double()), y.to(x.device), dim=-1, **options
+    )
 
 
 def check(operands, y, function=ours, **options):
@@ -121,6 +123,7 @@ def test_only_live_rows_and_wanted_gradients_cost_gemms(products, needs):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_few_rows_keep_their_logits_and_take_three_gemms(backend, products, dtype, reduction):
     operands, y = problem((2, 3), 16, 141, dtype)
+    y = y.cpu()  # Only then can a GPU skip the ignored rows.
     check(operands, y, reduction=reduction, gemm_dtype=torch.float32, **OPTIONS)
     assert sum(products) == 3 * 4 * 16 * 141
     products.clear()

@@ -28,6 +28,7 @@ def soft(*shape, dim=1):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep
 def test_every_row_length(dtype, backend):
     interpreted = backend == "gpu" and not torch.cuda.is_available()
     for classes in range(1, 131, 7 if interpreted and dtype is not torch.bfloat16 else 1):
@@ -35,6 +36,7 @@ def test_every_row_length(dtype, backend):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep
 def test_every_row_count(dtype, backend):
     for rows in range(0, 131, 13 if backend == "gpu" else 1):
         check((torch.randn(rows, 5) * 5).to(dtype), labels(5, rows), reduction="none")
@@ -45,6 +47,7 @@ def test_every_row_count(dtype, backend):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.needs_compiler
+@pytest.mark.sweep
 def test_short_rows_with_gaps_between_them(dtype, backend):
     """Rows that share a vector overlap their own steps: that must not show, even in place."""
     lengths = [*range(2, 37), *range(126, 137), *range(1019, 1027)]
@@ -61,6 +64,7 @@ def test_short_rows_with_gaps_between_them(dtype, backend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("shape", [(5, 9001), (37, 11), (9, 131)])
+@pytest.mark.sweep
 def test_all_options_together(dtype, dense, shape):
     rows, classes = shape
     check(
@@ -93,6 +97,7 @@ def test_each_option_alone(dense, reduction, option):
     check(torch.randn(7, 75) * 4, target, reduction=reduction, **option)
 
 
+@pytest.mark.sweep
 def test_seeded_random_layouts(backend):
     draw = random.Random(0)
     for _ in range(20 if backend == "gpu" else 300):
@@ -116,6 +121,7 @@ def at_offset(tensor, offset):
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 @pytest.mark.parametrize("classes", [7, 37, 304, 1101])
 @pytest.mark.needs_compiler
+@pytest.mark.sweep
 def test_operands_that_start_at_different_offsets(dtype, classes):
     for offset in (1, 2, 7):
         x = at_offset((torch.randn(9, classes) * 4).to(dtype), offset)

@@ -265,5 +265,5 @@ def test_an_optimizer_that_is_built_anew_does_not_repeat_its_noise(backend):
         param.grad = (torch.rand(2000) + 0.5).to(BF16)
         optimizer.step()
     gaps = (1 - param.detach().double()) * 2**8  # binomial, if the noise is new at every step
-    assert gaps.mean() == pytest.approx(steps / 20, rel=0.06)
-    assert gaps.var() == pytest.approx(steps / 20 * 0.95, rel=0.15)
+    assert gaps.mean().item() == pytest.approx(steps / 20, rel=0.06)
+    assert gaps.var().item() == pytest.approx(steps / 20 * 0.95, rel=0.15)

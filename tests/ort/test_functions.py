@@ -26,6 +26,7 @@ def specified(eta, t, w, g, m, v, scale, norm, mode, corrected):
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("combination", COMBINATIONS)
+@pytest.mark.sweep
 def test_every_type_combination_against_float64(backend, half, combination):
     eta_type, moment_type, grad_type, norm_type = (
         half if narrow == "1" else torch.float32 for narrow in combination
@@ -58,6 +59,7 @@ def test_every_type_combination_against_float64(backend, half, combination):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("shape", [(2, 3, 1003), (19, 13)])
+@pytest.mark.sweep
 def test_losses_against_float64(backend, dtype, dense, shape):
     x, y = (torch.randn(shape) * 6).to(dtype), torch.randint(shape[-1], shape[:-1])
     if dense:

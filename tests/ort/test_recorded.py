@@ -66,6 +66,7 @@ def test_the_values_of_onnx_runtimes_unit_tests(backend):
     [c for c in CASES if c["op"] in FUNCTIONS and "out_of_range" not in c["name"]],
     ids=lambda case: case["name"],
 )
+@pytest.mark.sweep
 def test_through_the_functions(backend, case):
     inputs = {
         name: torch.tensor(array, device="cpu" if name in ("step", "do_update") else None)

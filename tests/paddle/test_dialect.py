@@ -52,6 +52,7 @@ def test_values_observed_in_paddle(backend, function, x, label, weight, options,
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((3, 4500), -1), ((20, 5), -1), ((2, 9, 9), 1)])
+@pytest.mark.sweep
 def test_against_the_float64_evaluation(backend, shape, axis):
     x, weight = torch.randn(shape, dtype=torch.float64) * 30, torch.rand(shape[axis]).double()
     hard = torch.randint(shape[axis], x.select(axis, 0).shape)

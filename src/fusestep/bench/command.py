@@ -14,7 +14,6 @@ from rich.progress import Progress
 
 from .._extras import require_extra
 from .._kernels import missing_for_triton
-from .._torch import compiler_failure
 from ..check import describe_device
 from .cases import Cases, select
 from .processor import ask_for_huge_pages, at_the_peak, on_small_pages
@@ -29,16 +28,16 @@ def measure(build: Callable[[Setup], Workload], setup: Setup, rounds: int) -> Re
     torch.manual_seed(0)
     with torch.device(setup.device):  # not around the timing: a mode slows every call
         workload = build(setup)
-    peers = [name for name in workload.contenders if not name.startswith(OURS)]
-    timed = workload.with_floor()
-    # Only torch's losses allocate enough for the size of a page to matter.
-    paged = {f"{name}, small pages": name for name in peers if name in (EAGER, COMPILED)}
-    if setup.huge_pages:
-        timed |= {name: on_small_pages(timed[peer]) for name, peer in paged.items()}
-    if workload.flops and setup.device == "cpu":
-        timed[_PEAK] = at_the_peak(workload.flops)
     try:
-        check(workload)
+        dropped = check(workload)
+        peers = [name for name in workload.contenders if not name.startswith(OURS)]
+        timed = workload.with_floor()
+        # Only torch's losses allocate enough for the size of a page to matter.
+        paged = {f"{name}, small pages": name for name in peers if name in (EAGER, COMPILED)}
+        if setup.huge_pages:
+            timed |= {name: on_small_pages(timed[peer]) for name, peer in paged.items()}
+        if workload.flops and setup.device == "cpu":
+            timed[_PEAK] = at_the_peak(workload.flops)
         seconds = median_seconds(timed, rounds, setup.device)
         peaks = {name: peak_bytes(c, setup.device) for name, c in workload.contenders.items()}
     finally:
@@ -55,6 +54,7 @@ def measure(build: Callable[[Setup], Workload], setup: Setup, rounds: int) -> Re
     return {
         "ratio": ratio(peers),
         "ratio_on_small_pages": ratio(paged) if setup.huge_pages else None,
+        "dropped_peers": dropped,
         "floor_seconds": floor,
         "copy_gigabytes_per_second": billions_a_second(workload.traffic, floor),
         "peak_gigaflops": billions_a_second(workload.flops, at_peak),
@@ -131,7 +131,7 @@ def run_benchmarks(options: argparse.Namespace) -> int:
         task = bar.add_task("", total=len(jobs))
         for done, (name, run) in enumerate(jobs):
             bar.update(task, description=name, completed=done, refresh=True)
-            if time.monotonic() > deadline:
+            if name in cases and time.monotonic() > deadline:
                 report.out_of_time.append(name)
             elif failure := _failure_of(run):
                 report.failures[name] = failure
@@ -154,8 +154,6 @@ def _failure_of(run: Callable[[], None]) -> str | None:
         run()
     except Mismatch as error:
         return str(error)
-    except compiler_failure() as error:
-        raise ValueError(f"torch.compile failed; --no-compile leaves it out. {error}") from None
     except OSError:  # a peer's interpreter, which every case would need
         raise
     except Exception:

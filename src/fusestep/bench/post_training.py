@@ -51,10 +51,12 @@ def _stock_divergence(logits: Tensor, teacher: Tensor) -> Tensor:
 
 
 def _trl_function(module: str, name: str) -> Any:
-    """None unless a TRL that has it is installed."""
-    if not (importlib.util.find_spec("trl") and importlib.util.find_spec("trl.kernels")):
+    """None without TRL. It is imported as it runs, so that a failure loses only that peer."""
+    if importlib.util.find_spec("trl") is None:
         return None
-    return getattr(importlib.import_module(f"trl.kernels.{module}"), name).apply
+    return lambda *args: getattr(importlib.import_module(f"trl.kernels.{module}"), name).apply(
+        *args
+    )
 
 
 def _on_logits(

@@ -47,12 +47,18 @@ def print_tables(report: Report) -> None:
         for *tuning, seconds, share in map(dict.values, record["tunings"]):
             table.add_row(*map(str, tuning), _figure(seconds, 1e-3), f"{share:.0%}")
         console.print(table)
+    for record in report.cases:
+        for peer, error in record["dropped_peers"].items():
+            reason = error.splitlines()[0]
+            console.print(f"{record['case']}: {peer} could not run. {reason}", markup=False)
     if report.out_of_time:
         console.print(f"Not run, for lack of time: {', '.join(report.out_of_time)}")
 
 
 def _ratios(record: Record) -> str:
     first, second = record["ratio"], record["ratio_on_small_pages"]
+    if first is None:
+        return "no peer"
     return f"{first:.2f}x" if second is None else f"{first:.2f}x ({second:.2f}x)"
 
 
@@ -86,7 +92,7 @@ def _cases_table(title: str, records: list[Record]) -> Table:
 def save_plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    records = report.cases
+    records = [record for record in report.cases if record["ratio"] is not None]
     figure = Figure(figsize=(10, 1.3 + 0.3 * len(records)), layout="constrained")
     speedups, distances = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     names = [record["case"] for record in records]

@@ -57,15 +57,27 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
     return (error / size).sqrt().item()
 
 
-def check(workload: Workload) -> None:
+def check(workload: Workload) -> dict[str, str]:
+    """Drops the peers that cannot run here, and gives each one's error."""
     ours = _run_once(workload.contenders[OURS])
-    for name, contender in workload.contenders.items():
-        if name != OURS:
-            error = max(map(_relative_error, ours, _run_once(contender)))
-            if not error <= workload.tolerance:
-                raise Mismatch(
-                    f"{OURS} and {name} differ by {error:.2g}, over {workload.tolerance:g}"
-                )
+    dropped = {}
+    for name, contender in list(workload.contenders.items()):
+        if name == OURS:
+            continue
+        try:
+            theirs = _run_once(contender)
+        except Exception as error:
+            if name.startswith(OURS):
+                raise
+            dropped[name] = f"{type(error).__name__}: {error}"
+            del workload.contenders[name]
+            continue
+        difference = max(map(_relative_error, ours, theirs))
+        if not difference <= workload.tolerance:
+            raise Mismatch(
+                f"{OURS} and {name} differ by {difference:.2g}, over {workload.tolerance:g}"
+            )
+    return dropped
 
 
 def peak_bytes(contender: Contender, device: str) -> int | None:

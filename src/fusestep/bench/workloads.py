@@ -31,10 +31,13 @@ class Setup(NamedTuple):
         return max(1, round(count * self.scale))
 
     @property
-    def liger(self) -> Any:
-        if self.device == "cuda" and importlib.util.find_spec("liger_kernel"):
-            return importlib.import_module("liger_kernel.transformers")
-        return None
+    def has_liger(self) -> bool:
+        return self.device == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+
+
+def _liger() -> Any:
+    """Imported only as the peer runs, so that a failure loses no more than that peer."""
+    return importlib.import_module("liger_kernel.transformers")
 
 
 def memory_bound(contenders: dict[str, Contender], traffic: int, footprint: int) -> Workload:
@@ -90,8 +93,10 @@ def loss(
         ),
         **torch_peers(setup, stock, [x], target),
     }
-    if setup.liger and x.ndim == 2 and not dense:
-        contenders["Liger-Kernel"] = _overwriting(setup.liger.LigerCrossEntropyLoss(), x, target)
+    if setup.has_liger and x.ndim == 2 and not dense:
+        contenders["Liger-Kernel"] = _overwriting(
+            lambda x, y: _liger().LigerCrossEntropyLoss()(x, y), x, target
+        )
     # Forward reads the inputs; backward reads them again and writes the gradient.
     workload = memory_bound(
         contenders, 3 * x.nbytes + 2 * target.nbytes, 2 * x.nbytes + target.nbytes
@@ -199,9 +204,9 @@ def linear_loss(
 
     contenders = {OURS: differentiated(linear_cross_entropy, [x, head], y)}
     contenders |= torch_peers(setup, stock, [x, head], y)
-    if setup.liger:
+    if setup.has_liger:
         contenders["Liger-Kernel"] = differentiated(
-            lambda x, head, y: setup.liger.LigerFusedLinearCrossEntropyLoss()(head, x, y),
+            lambda x, head, y: _liger().LigerFusedLinearCrossEntropyLoss()(head, x, y),
             [x, head],
             y,
         )
