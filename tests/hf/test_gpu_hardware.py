@@ -20,10 +20,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
     ],
     ids=["float32", "fp16", "bf16", "in backward"],
 )
-def test_a_trainer_matches_stock(tmp_path, kernel_calls, arguments, optim_args, tolerance):
+def test_a_trainer_matches_stock(
+    tmp_path, monkeypatch, kernel_calls, arguments, optim_args, tolerance
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # Several would mean DataParallel.
+
     def logs(kind, **own):
         instance = trainer(kind, tiny(), tmp_path, use_cpu=False, **arguments, **own)
-        instance.args._n_gpu = 1  # Or a machine with several would take DataParallel.
         instance.train()
         return results(instance)[0]
 
