@@ -2,6 +2,7 @@
 
     python examples/pretrain.py                   # one run with fusestep.Muon
     python examples/pretrain.py --plot muon.png   # tune four optimizers, and compare them
+    python examples/pretrain.py --momentum --width 256 --no-compile   # what 8-bit momentum costs
 
 The text is the source of Python's standard library. Forward and backward run in float32, even where
 the weights are kept in bfloat16: few CPUs multiply that quickly, and the optimizer is the subject.
@@ -12,6 +13,7 @@ import io
 import statistics
 import sysconfig
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,31 +22,34 @@ from torch import nn
 
 import fusestep
 
-WIDTH, LAYERS, HEADS, LENGTH = 64, 2, 2, 64
+LAYERS, HEAD_WIDTH, LENGTH = 2, 32, 64
 BATCH, ACCUMULATION, HELD_OUT = 16, 2, 256
 SEEDS, EVALUATIONS, RATES = (1, 2, 3), 6, (0.005, 0.01, 0.02, 0.04)
+MOMENTUM_RATE = 0.005
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.qkv, self.mix = nn.Linear(WIDTH, 3 * WIDTH, False), nn.Linear(WIDTH, WIDTH, False)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH, False), nn.Linear(4 * WIDTH, WIDTH, False)
-        self.norms = nn.ModuleList(nn.RMSNorm(WIDTH) for _ in range(2))
+        self.qkv, self.mix = nn.Linear(width, 3 * width, False), nn.Linear(width, width, False)
+        self.up, self.down = nn.Linear(width, 4 * width, False), nn.Linear(4 * width, width, False)
+        self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
 
     def forward(self, x):
-        q, k, v = self.qkv(self.norms[0](x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        heads = self.qkv(self.norms[0](x)).unflatten(2, (3, -1, HEAD_WIDTH))
+        q, k, v = heads.permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         return x + self.down(self.up(self.norms[1](x)).relu().square())
 
 
 class GPT(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(LENGTH, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-        self.norm, self.head = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 256, False)
+        self.width = width
+        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(LENGTH, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(LAYERS))
+        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, 256, False)
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.1)
 
@@ -96,9 +101,9 @@ def read_windows():
     return windows[2 * HELD_OUT :], windows[:HELD_OUT], windows[HELD_OUT : 2 * HELD_OUT]
 
 
-def start(recipe, lr, steps):
+def start(width, recipe, lr, steps):
     """The model that holds the weights, then its optimizers, then their schedulers."""
-    model = GPT()
+    model = GPT(width)
     optimizers = recipe(model, lr)
 
     def schedule(step):
@@ -111,7 +116,7 @@ def resumed(run, recipe, lr, steps):
     def parts(model, optimizers, schedulers):
         return [model, *optimizers, *schedulers]
 
-    file, new = io.BytesIO(), start(recipe, lr, steps)
+    file, new = io.BytesIO(), start(run[0].width, recipe, lr, steps)
     torch.save([part.state_dict() for part in parts(*run)], file)
     for part, state in zip(parts(*new), torch.load(io.BytesIO(file.getvalue())), strict=True):
         part.load_state_dict(state)
@@ -121,7 +126,7 @@ def resumed(run, recipe, lr, steps):
 def train(worker, recipe, lr, seed, steps, windows, held_out):
     """Yields (step, seconds, held-out loss). `worker` is a compiled float32 copy of the model."""
     torch.manual_seed(seed)
-    run, seconds = start(recipe, lr, steps), 0.0
+    run, seconds = start(worker.width, recipe, lr, steps), 0.0
     batches = windows[torch.randperm(len(windows))].unfold(0, BATCH, BATCH).mT
     worker.load_state_dict(run[0].state_dict())
     for step in range(steps):
@@ -175,15 +180,58 @@ def compare(worker, steps, path):
     figure.savefig(path, dpi=100)
 
 
+def step_errors(worker, windows, steps=40):
+    """How far a step with each format of momentum is from float32's, on the same gradients."""
+    torch.manual_seed(0)
+    worker.load_state_dict(GPT(worker.width).state_dict())
+    (optimizer,) = muon(worker, MOMENTUM_RATE)
+    hidden = optimizer.param_groups[0]["params"]
+    followers = {}
+    for state_dtype in (torch.float32, torch.bfloat16, "8bit"):
+        copies = [torch.zeros_like(param) for param in hidden]
+        followers[state_dtype] = fusestep.Muon(copies, 1.0, state_dtype=state_dtype)
+    for batch in windows.split(BATCH * ACCUMULATION)[:steps]:
+        worker(batch).backward()
+        for follower in followers.values():
+            for copy, param in zip(follower.param_groups[0]["params"], hidden, strict=True):
+                copy.zero_()  # so that afterwards it holds the step alone
+                copy.grad = param.grad
+            follower.step()
+        optimizer.step()
+        optimizer.zero_grad()
+    last = {
+        state_dtype: nn.utils.parameters_to_vector(follower.param_groups[0]["params"])
+        for state_dtype, follower in followers.items()
+    }
+    exact = last.pop(torch.float32)
+    return {state_dtype: (step - exact).norm() / exact.norm() for state_dtype, step in last.items()}
+
+
+def compare_momentum(worker, steps):
+    windows, _, held_out = read_windows()
+    for state_dtype, error in step_errors(worker, windows).items():
+        print(f"{state_dtype}: a step is off by {error:.2f} of its norm")
+    for seed in SEEDS:
+        for state_dtype in (torch.float32, "8bit"):
+            recipe = partial(muon, state_dtype=state_dtype)
+            *_, (_, _, loss) = train(worker, recipe, MOMENTUM_RATE, seed, steps, windows, held_out)
+            print(f"seed {seed}, {state_dtype}: held-out loss {loss:.4f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=240)
     parser.add_argument("--plot", type=Path, help="compare the optimizers, and draw them here")
+    parser.add_argument("--momentum", action="store_true", help="compare its formats")
+    parser.add_argument("--width", type=int, default=64, help=f"a multiple of {HEAD_WIDTH}")
     parser.add_argument("--no-compile", action="store_true")
-    arguments, worker = parser.parse_args(), GPT()
+    arguments = parser.parse_args()
+    worker = GPT(arguments.width)
     worker.compile(fullgraph=True, disable=arguments.no_compile)
     if arguments.plot:
         return compare(worker, arguments.steps, arguments.plot)
+    if arguments.momentum:
+        return compare_momentum(worker, arguments.steps)
     windows, _, held_out = read_windows()
     for step, seconds, loss in train(worker, muon, 0.01, 0, arguments.steps, windows, held_out):
         print(f"step {step:4}  {seconds:5.1f} s  held-out loss {loss:.3f}")
