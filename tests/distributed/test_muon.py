@@ -18,6 +18,7 @@ import fusestep
 from fusestep.optim.muon import waves
 from tests.distributed.test_optimizer import mesh, whole
 from tests.optim.test_checkpoints import assert_same
+from tests.optim.test_muon import orthogonalised
 
 LEANEST = {"weight_update": "stochastic", "state_dtype": "8bit"}
 
@@ -85,12 +86,31 @@ def test_any_placement_and_empty_shards(on_two_ranks, flatten, gathers):
     on_two_ranks(_any_placement, flatten, gathers)
 
 
+def _parts_across_shards(transposed):
+    grad = torch.randn(21, 10)
+    expected = torch.cat([orthogonalised(part) for part in grad.split([9, 7, 5])]).float()
+    grad, expected = (x.T.contiguous() if transposed else x for x in (grad, expected))
+    param = distribute_tensor(torch.zeros_like(grad), mesh(), [Shard(0)])
+    param.grad = distribute_tensor(grad, mesh(), [Shard(0)])
+    fusestep.Muon([{"params": [param], "parts": [9, 7, 5], "transposed": transposed}], 1.0).step()
+    torch.testing.assert_close(whole(param), -expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_fused_matrixs_parts_need_not_follow_its_shards(on_two_ranks, transposed):
+    on_two_ranks(_parts_across_shards, transposed)
+
+
 def _replicas_stay_equal():
     results = []
     for kind in (fusestep.Muon, lambda *a, **k: ZeroRedundancyOptimizer(*a, fusestep.Muon, **k)):
         model = DistributedDataParallel(network(False).bfloat16())
-        optimizer = kind(fusestep.muon_groups(model), lr=0.02, max_grad_norm=0.1, **LEANEST)
+        # ZeRO copies these into every group, whichever algorithm they are for.
+        options = {"momentum": 0.5, "cautious_decay": True, "adamw_betas": (0.8, 0.9), **LEANEST}
+        optimizer = kind(fusestep.muon_groups(model), lr=0.02, max_grad_norm=0.1, **options)
         results.append(train(model, optimizer, range(2), seed=10 * dist.get_rank()))
+        adamws = getattr(optimizer, "optim", optimizer).param_groups[-1]
+        assert (adamws["betas"], adamws.get("momentum")) == ((0.8, 0.9), None)
         everyones = [None, None]
         dist.all_gather_object(everyones, results[-1])
         assert_same(*everyones)

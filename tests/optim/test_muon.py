@@ -167,6 +167,33 @@ def test_gradients_whose_norm_float32_cannot_hold(size):
     torch.testing.assert_close(param, -orthogonalised(param.grad).float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("gemm_dtype", [F32, BF16, torch.float16], ids=str)
+def test_a_tiny_gradient_grows_through_many_steps(gemm_dtype):
+    param = torch.zeros(20, 90)
+    param.grad = torch.randn(20, 90) * 1e-28
+    fusestep.Muon([param], 1.0, momentum=0.0, ns_steps=50, gemm_dtype=gemm_dtype).step()
+    values = torch.linalg.svdvals(param)
+    assert values.min() > 0.65 and values.max() < 1.25  # the band that the iteration ends in
+
+
+def test_float16_keeps_the_digits_of_a_large_gram_matrix(monkeypatch):
+    """Its GEMMs are emulated, since most CPUs would take minutes."""
+
+    def multiply(out, a, b, beta=0, alpha=1):
+        return out.copy_(out.float().baddbmm_(a.float(), b.float(), beta=beta, alpha=alpha))
+
+    monkeypatch.setattr(newton_schulz, "multiply", multiply)
+    errors = []
+    for side in (128, 1024):
+        grad, steps = torch.randn(side, side), []
+        for gemm_dtype in (torch.float16, F32):
+            steps.append(torch.zeros(side, side))
+            steps[-1].grad = grad
+            fusestep.Muon(steps[-1:], 1.0, gemm_dtype=gemm_dtype).step()
+        errors.append((steps[0] - steps[1]).norm() / steps[1].norm())
+    assert errors[1] < 1.15 * errors[0]
+
+
 def test_runs_are_single_steps_if_torch_may_round_float32_gemms():
     def lengths():
         return list(map(len, newton_schulz._runs([USUAL] * 5, torch.ones(1, 2, 8))))

@@ -1,5 +1,6 @@
 """`TrainingArguments.optim_args`, as options of `fusestep.AdamW` or `fusestep.Muon`."""
 
+import re
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ _CHOICES: dict[str, dict[str, Any]] = {
     "step_in_backward": _FLAG,
     "amsgrad": _FLAG,
 }
-KEYS = (*_CHOICES, "seed")
+_MODULE_LISTS = ("adamw_modules", "muon_modules")
+_MUONS = ("momentum", *_MODULE_LISTS)
+KEYS = (*_CHOICES, "seed", *_MUONS)
 
 
 def _pairs(text: str | None) -> list[tuple[str, str]]:
@@ -29,10 +32,8 @@ def _pairs(text: str | None) -> list[tuple[str, str]]:
 
 def asks_for_ours(text: str | None) -> bool:
     """Whether it has a key that no other optimizer would know."""
-    return any(
-        key in ("algorithm", "weight_update", "state_dtype", "step_in_backward")
-        for key, _ in _pairs(text)
-    )
+    ours = ("algorithm", "weight_update", "state_dtype", "step_in_backward", *_MODULE_LISTS)
+    return any(key in ours for key, _ in _pairs(text))
 
 
 def parse_optim_args(text: str | None) -> dict[str, Any]:
@@ -42,12 +43,30 @@ def parse_optim_args(text: str | None) -> dict[str, Any]:
             raise ValueError(f"optim_args has the key {key!r}: expected one of {', '.join(KEYS)}")
         if key in options:
             raise ValueError(f"optim_args has the key {key!r} twice")
-        word = value.lower().removeprefix("torch.")
-        if word in _CHOICES.get(key, ()):
-            options[key] = _CHOICES[key][word]
-        elif key == "seed" and value.isdecimal():
-            options[key] = int(value)
-        else:
-            expected = " or ".join(_CHOICES.get(key, ["a whole number"]))
-            raise ValueError(f"optim_args has {key}={value!r}: expected {expected}")
+        options[key] = _value(key, value)
+    for key in _MUONS:
+        if key in options and options.get("algorithm") != "muon":
+            raise ValueError(f"optim_args has the key {key!r}, which needs algorithm=muon")
     return options
+
+
+def _value(key: str, text: str) -> Any:
+    if key == "seed":
+        expected = "a whole number"
+        if text.isdecimal():
+            return int(text)
+    elif key == "momentum":
+        expected = "a number in [0, 1), such as 0.95"
+        if re.fullmatch(r"0|0?\.\d+", text):
+            return float(text)
+    elif key in _MODULE_LISTS:
+        expected = "names of modules, joined by +"
+        names = [name.strip() for name in text.split("+")]
+        if all(names):
+            return names
+    else:
+        expected = " or ".join(_CHOICES[key])
+        word = text.lower().removeprefix("torch.")
+        if word in _CHOICES[key]:
+            return _CHOICES[key][word]
+    raise ValueError(f"optim_args has {key}={text!r}: expected {expected}")

@@ -3,8 +3,7 @@
 import math
 import operator
 import warnings
-from collections.abc import Callable, Iterator
-from itertools import compress
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ import transformers
 from ..._torch import has_step_hooks
 from ...optim import AdamW, Muon
 from ...optim.base import FusedOptimizer
-from ...optim.muon import groups as muon
-from ...optim.muon.options import ADAMW_ONLY
+from ...optim.muon.group_keys import ADAMW_ONLY
+from ...optim.muon.groups import split_by_kind
+from .muon_kinds import chosen_kinds, save_kinds
 from .optim_args import asks_for_ours, parse_optim_args
 
 if not hasattr(transformers.Trainer, "_clip_grad_norm"):  # it would clip behind our back
@@ -74,35 +74,24 @@ def _why_irreplaceable(trainer: Any) -> str | None:
 
 def _group_options(group: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     """Those of `checked_options` that this group takes."""
-    others = {"step_in_backward", "algorithm"}
-    others.update(ADAMW_ONLY if group.get("algorithm") == "muon" else ())
+    others = {"step_in_backward", "algorithm", "adamw_modules", "muon_modules"}
+    others.update(ADAMW_ONLY if group.get("algorithm") == "muon" else ["momentum"])
     return {key: value for key, value in options.items() if key not in others}
 
 
-def _on_the_groups_of(built: Any, options: dict[str, Any], model: Any) -> FusedOptimizer:
+def _on_the_trainers_groups(trainer: Any, options: dict[str, Any]) -> FusedOptimizer:
     def own(settings: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in settings.items() if key not in _IMPLEMENTATION_OPTIONS}
         return kept | _group_options(settings, options)
 
-    groups, defaults = list(map(own, built.param_groups)), own(built.defaults)
+    groups = list(map(own, trainer.optimizer.param_groups))
+    defaults = own(trainer.optimizer.defaults)
     if options.get("algorithm") != "muon":
         return AdamW(groups, **defaults)
-    kinds = muon.kinds(model)
-    parts = [part for group in groups for part in _split_for_muon(group, kinds)]
+    kinds = chosen_kinds(trainer.model, options, trainer._resumed_from)
+    pieces = [piece for group in groups for piece in split_by_kind(group, kinds)]
     shared = {key: defaults[key] for key in _MUON_DEFAULTS if key in defaults}
-    return Muon(parts, adjust_lr_fn="match_rms_adamw", **shared)
-
-
-def _split_for_muon(group: dict[str, Any], kinds: dict[Any, str]) -> Iterator[dict[str, Any]]:
-    """Each part keeps the group's rate and decay. What is not the model's is left to AdamW."""
-    for kind, options in muon.KINDS.items():
-        chosen = [kinds.get(param, muon.ADAMW) == kind for param in group["params"]]
-        lists = {
-            k: list(compress(group[k], chosen)) for k in ("params", "param_names") if k in group
-        }
-        adams_own = () if kind == muon.ADAMW else ("betas", "eps", "amsgrad")
-        if any(chosen):
-            yield {key: group[key] for key in group if key not in adams_own} | lists | options
+    return Muon(pieces, adjust_lr_fn="match_rms_adamw", **shared)
 
 
 def _built_and_replaced(trainer: Any, build: Callable[[], Any]) -> Any:
@@ -125,7 +114,7 @@ def _built_and_replaced(trainer: Any, build: Callable[[], Any]) -> Any:
             trainer._give_up(reason)
             trainer.optimizer = built
             return built
-        ours = _on_the_groups_of(trainer.optimizer, options, trainer.model)
+        ours = _on_the_trainers_groups(trainer, options)
         trainer.optimizer = trainer._own_optimizer = ours
     trainer._apply_options(trainer.optimizer)
     return trainer.optimizer
@@ -146,6 +135,21 @@ class WithAdamW(transformers.Trainer):
     _options_in_build: dict[str, Any] | None = None
     _expects_ours = False  # whether the arguments asked for it, and nothing has said otherwise
     _stepped_in_backward = False
+    _resumed_from: str | None = None
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._resumed_from = kwargs.get("resume_from_checkpoint")  # it builds the optimizer
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            self._resumed_from = None
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer = self._our_optimizer()
+        # First, since a checkpoint that has a scheduler and lacks this file passes for one of 0.3.
+        if isinstance(optimizer, Muon) and self.args.should_save:
+            save_kinds(self.model, optimizer.param_groups, output_dir)
+        super()._save_optimizer_and_scheduler(output_dir)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         build = super().create_optimizer

@@ -1,55 +1,55 @@
-"""`muon_groups`: which of a model's parameters are hidden matrices."""
+"""`muon_groups`: a model's parameters, in groups that each have one algorithm."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
 
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
-from .options import require_unflattened
+from ..options import Group
+from .group_keys import ADAMW_ONLY, MUON_ONLY, stated_algorithm
+from .kinds import ADAMW, KINDS, Kind, Listed, kinds
 
-_MATRICES = (nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
-_NEVER_STACKS = (nn.LayerNorm, nn.RMSNorm, nn.Bilinear, ParametrizationList)
-
-# The options of each group, by what printing calls it.
-KINDS: dict[str, dict[str, Any]] = {
-    "Muon": {"algorithm": "muon"},
-    "Muon, flattened": {"algorithm": "muon", "flatten": True},
-    "Muon, as stacks of matrices": {"algorithm": "muon", "flatten": False},
-    "AdamW": {"algorithm": "adamw"},
-}
-_MATRIX, _FLATTENED, _STACK, ADAMW = KINDS
+_LAYOUTS = {None: "Muon", True: "Muon, flattened", False: "Muon, as stacks of matrices"}
 
 
-class Groups(list[dict[str, Any]]):
+class Groups(list[Group]):
     """A list of parameter groups, which prints who got what."""
 
     def __repr__(self) -> str:
         lines = []
         for group in self:
             params, names = group["params"], group.get("param_names")
-            title = [k for k, options in KINDS.items() if options.items() <= group.items()]
-            lines.append(f"{(title or [_MATRIX])[-1]}: {sum(map(Tensor.numel, params)):,} elements")
+            lines.append(f"{_title(group)}: {sum(map(Tensor.numel, params)):,} elements")
             for name, param in zip(names or range(len(params)), params, strict=True):
                 lines.append(f"  {name} {list(param.shape)}")
         return "\n".join(lines)
 
 
-def muon_groups(model: nn.Module, adamw: Iterable[nn.Module | Tensor] = ()) -> Groups:
+def _title(group: Group) -> str:
+    if stated_algorithm(group) == "adamw":
+        return "AdamW"
+    title = _LAYOUTS[group.get("flatten")]
+    return f"{title}, inputs first" if group.get("transposed") else title
+
+
+def muon_groups(
+    model: nn.Module,
+    adamw: Listed = (),
+    muon: Listed = (),
+    *,
+    groups: Iterable[Group] | None = None,
+) -> Groups:
     """Parameter groups for `Muon`: the model's hidden matrices, and the rest for AdamW.
 
-    Muon gets the weights of linear, attention, recurrent and convolutional layers, and any other
-    layer's three-axis stacks of experts. AdamW gets the embeddings, the output head, whatever is
-    tied to those, vectors, and matrices of layers that it does not know. Print the result to check.
-
-    The head is what a `get_output_embeddings` method gives. Without one, it is the last linear or
-    convolutional layer outside any `ModuleList`, or the last that has an output for each token.
+    Muon gets a layer's matrix only if the model's structure shows that other layers read its
+    output. AdamW gets heads, embeddings, vectors, and anything in doubt. Print the result to check.
 
     Args:
-        adamw: More modules or parameters to leave to AdamW.
+        adamw: More modules or parameters for AdamW.
+        muon: More for Muon. A module stands for its matrices. Where the two lists overlap, the
+            narrower entry counts.
+        groups: Groups that you already have, to be split by algorithm. Each piece keeps the options
+            that its algorithm takes. A group that states its algorithm stays whole.
 
     Examples:
         >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
@@ -64,77 +64,41 @@ def muon_groups(model: nn.Module, adamw: Iterable[nn.Module | Tensor] = ()) -> G
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
-    kind_of, groups = kinds(model, adamw), Groups()
-    for kind, options in KINDS.items():
-        if named := {name: p for name, p in model.named_parameters() if kind_of[p] == kind}:
-            groups.append({"params": [*named.values()], "param_names": [*named], **options})
-    return groups
+    kind_of = kinds(model, adamw, muon)
+    names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
+    if groups is None:
+        groups = [{"params": list(names)}]
+    named = [_with_names(index, group, names) for index, group in enumerate(groups)]
+    return Groups(piece for group in named for piece in split_by_kind(group, kind_of))
 
 
-def kinds(model: nn.Module, adamw: Iterable[nn.Module | Tensor] = ()) -> dict[Tensor, str]:
-    """The key in `KINDS` of each parameter."""
-    found: dict[Tensor, str] = {}
-    param: Tensor
-    for module in model.modules():
-        for param in module.parameters(recurse=False):
-            require_unflattened("the model", param)  # or it would pass for a vector
-            kind = _kind(module, param)
-            found[param] = kind if found.get(param, kind) == kind else ADAMW
-    chosen = [adamw] if isinstance(adamw, nn.Module | Tensor) else list(adamw)
-    for item in (*_ends(model), *chosen):
-        if not isinstance(item, nn.Module | Tensor):
-            raise TypeError(f"adamw holds a {type(item).__name__}: expected modules or parameters")
-        for param in item.parameters() if isinstance(item, nn.Module) else [item]:
-            if param not in found:
-                raise ValueError(
-                    f"adamw has a tensor of shape {list(param.shape)} that is not the model's"
-                )
-            found[param] = ADAMW
-    return found
+def _with_names(index: int, group: Group, names: Mapping[Tensor, str]) -> Group:
+    """A copy, from any of the forms that torch takes. Checkpoints are matched by these names."""
+    if not isinstance(group, Mapping) or "params" not in group:
+        raise TypeError(f'groups holds a {type(group).__name__}: expected dicts with "params"')
+    if isinstance(group["params"], set):
+        raise TypeError(f"group {index} has a set of parameters: expected a list, in a fixed order")
+    entries = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    params = []
+    labels = []
+    for position, entry in enumerate(entries):
+        label, param = entry if isinstance(entry, tuple) else (None, entry)
+        params.append(param)
+        labels.append(label or names.get(param, f"group {index}, parameter {position}"))
+    return {"param_names": labels, **group, "params": params}
 
 
-def _is_linear(module: nn.Module) -> bool:
-    """Other libraries' too. transformers' Conv1D, of GPT-2, is one despite its name."""
-    sizes = ("in_features", "out_features"), ("nx", "nf")
-    return any(all(hasattr(module, size) for size in pair) for pair in sizes)
-
-
-def _kind(module: nn.Module, param: Tensor) -> str:
-    if param.ndim < 2 or param.numel() in param.shape or param.is_complex():  # a vector, in effect
-        return ADAMW
-    if isinstance(module, _CONVOLUTIONS):
-        return _FLATTENED
-    if param.ndim == 2:
-        return _MATRIX if isinstance(module, _MATRICES) or _is_linear(module) else ADAMW
-    is_stack = param.ndim == 3 and min(param.shape) > 1 and not isinstance(module, _NEVER_STACKS)
-    return _STACK if is_stack else ADAMW
-
-
-def _ends(model: nn.Module) -> list[nn.Module]:
-    """The head, and the modules that the model itself calls embeddings, adapters and all."""
-    heads = _declared(model, "get_output_embeddings")
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    if not heads:
-        layers = list(_layers_outside_lists(model))
-        tokens = max((table.num_embeddings for table in tables), default=0)
-        heads = ([m for m in layers if getattr(m, "out_features", None) == tokens] or layers)[-1:]
-    return heads + _declared(model, "get_input_embeddings")
-
-
-def _declared(model: nn.Module, method: str) -> list[nn.Module]:
-    """A wrapper, such as DDP, may hide the model that has the method."""
-    found = []
-    for module in model.modules():
-        if hasattr(type(module), method):
-            with contextlib.suppress(NotImplementedError):  # transformers' way to say it has none
-                found.append(getattr(module, method)())
-    own = set(model.modules())
-    return [module for module in found if isinstance(module, nn.Module) and module in own]
-
-
-def _layers_outside_lists(module: nn.Module) -> Iterator[nn.Module]:
-    if _is_linear(module) or isinstance(module, _CONVOLUTIONS):
-        yield module
-    elif not isinstance(module, nn.ModuleList):
-        for child in module.children():
-            yield from _layers_outside_lists(child)
+def split_by_kind(group: Group, kind_of: Mapping[Tensor, Kind]) -> Iterator[Group]:
+    """Each piece keeps the group's rate and decay. What is not the model's is left to AdamW."""
+    if (algorithm := stated_algorithm(group)) is not None:
+        yield group | {"algorithm": algorithm}
+        return
+    found = [kind_of.get(param, ADAMW) for param in group["params"]]
+    if group.get("parts") is not None and set(found) <= {ADAMW}:
+        raise ValueError('a group has "parts", but no hidden matrix: list its matrices in muon=')
+    for kind in filter(found.__contains__, KINDS):
+        others = MUON_ONLY if kind == ADAMW else (*ADAMW_ONLY, "eps")
+        piece = kind.options() | {key: value for key, value in group.items() if key not in others}
+        for key in {"params", "param_names"} & group.keys():
+            piece[key] = list(compress(group[key], (its == kind for its in found)))
+        yield piece

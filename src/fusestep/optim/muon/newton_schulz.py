@@ -24,13 +24,18 @@ LEAST_ASPECT = 1.5  # a run saves no arithmetic on a matrix that is more nearly 
 LEAST_TILE = {"cpu": 128}
 LEAST_DEVICE_TILE = 1024
 MOST_TILES = 4  # along a side
+# X X^T is at most the square of this, so it cannot overflow. At a norm of 1, most of a large
+# matrix's would be subnormal, and lose its digits before it could be scaled.
+FLOAT16_NORM = 128
 
 
 class Iteration(NamedTuple):
     steps: Sequence[Triple]
     eps: float
     dtype: torch.dtype | None  # of the GEMMs' operands
-    scale: Callable[[int, int], float]  # of the result, by a matrix's rows and columns
+    scale: Callable[[int, int], float]  # of the result, by a matrix's outputs and inputs
+    transposed: bool = False  # whether the outputs are the columns
+    parts: int | Sequence[int] = 1  # of the outputs: how many equal ones, or their sizes
 
 
 def default_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -47,31 +52,55 @@ def _rounding(x: Tensor) -> float:
 
 def orthogonalise_(stack: Tensor, iteration: Iteration) -> None:
     """Replace each matrix of a float32 or float64 stack with the iteration's result."""
+    outputs_first = stack.mT if iteration.transposed else stack
+    parts = iteration.parts
+    sizes = outputs_first.shape[1] // parts if isinstance(parts, int) else list(parts)
+    for part in outputs_first.split(sizes, dim=1):
+        _orthogonalise_whole_(part, iteration)
+
+
+def _orthogonalise_whole_(stack: Tensor, iteration: Iteration) -> None:
     x = stack.mT if stack.shape[1] > stack.shape[2] else stack
     dtype, result = iteration.dtype or default_dtype(stack.dtype, stack.device), x
-    # The iterate is `size` times x, so that a tiny one does not underflow in float16.
-    size = (_normalise_(x) / iteration.eps).clamp_(max=1).nan_to_num_(1)
-    x = x.to(dtype)
+    size = (_normalise_(x) / iteration.eps).clamp_(max=1).nan_to_num_(1)  # the iterate's norm
+    scale = iteration.scale(*stack.shape[1:])
     with torch.autocast(stack.device.type, enabled=False):
+        if dtype is torch.float16:
+            x, size = _in_float16(x, size, iteration.steps)
+            torch.mul(x, size * scale, out=result)
+            return
+        x = x.mul_(size).to(dtype)
         for run in _runs(iteration.steps, x):
-            x = _after(run, x, size)
-            if dtype is torch.float16:
-                size = size * _normalise_(x)
-    torch.mul(x, size * iteration.scale(*stack.shape[1:]), out=result)
+            x = _after(run, x)
+    torch.mul(x.to(result.dtype), scale, out=result)
+
+
+def _in_float16(unit: Tensor, norm: Tensor, steps: Sequence[Triple]) -> tuple[Tensor, Tensor]:
+    """The result as x and a factor. x keeps to one norm, which makes the most of a narrow range."""
+    x = unit.mul_(FLOAT16_NORM).half()
+    size = norm / FLOAT16_NORM
+    for run in _runs(steps, x):
+        x = _after(run, x, size)
+        excess = _norm(x).clamp_(min=torch.finfo(torch.float16).tiny) / FLOAT16_NORM
+        x.div_(excess)
+        size = size * excess
+    return x, size
+
+
+def _norm(x: Tensor) -> Tensor:
+    """Each matrix's Frobenius norm. In two stages, since torch sums a long run inaccurately."""
+    lines = x.mT if x.stride(2) != 1 else x
+    wide = torch.promote_types(x.dtype, torch.float32)
+    lengths = torch.linalg.vector_norm(lines, dim=2, keepdim=True, dtype=wide)
+    return torch.linalg.vector_norm(lengths, dim=1, keepdim=True)
 
 
 def _normalise_(x: Tensor) -> Tensor:
     """Divide each matrix by its Frobenius norm, which it returns. No square overflows."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    tiny = torch.finfo(wide).tiny
+    tiny = torch.finfo(x.dtype).tiny
     lines = x.mT if x.stride(2) != 1 else x
-    peak: Tensor | float = 1.0
-    if x.dtype is wide:
-        peak = torch.maximum(lines.amax((1, 2), True), -lines.amin((1, 2), True)).clamp_(min=tiny)
-        x.div_(peak)
-    # In two stages, since torch sums a long run of squares inaccurately.
-    lengths = torch.linalg.vector_norm(lines, dim=2, keepdim=True, dtype=wide)
-    norm = torch.linalg.vector_norm(lengths, dim=1, keepdim=True)
+    peak = torch.maximum(lines.amax((1, 2), True), -lines.amin((1, 2), True)).clamp_(min=tiny)
+    norm = _norm(x.div_(peak))
     x.div_(norm.clamp(min=tiny))
     return norm * peak
 
@@ -91,8 +120,12 @@ def _runs(steps: Sequence[Triple], x: Tensor) -> Iterator[list[Triple]]:
         yield run
 
 
-def _after(run: list[Triple], x: Tensor, size: Tensor) -> Tensor:
-    gram, total = _symmetric(x, x.mT).mul_(size.square()), None
+def _after(run: list[Triple], x: Tensor, size: Tensor | None = None) -> Tensor:
+    """With a `size`, the iterate is that times x, before the run and after it."""
+    gram = _symmetric(x, x.mT)
+    if size is not None:
+        gram.mul_(size.square())
+    total = None
     for number, (a, b, c) in enumerate(run, start=1):
         factor = _symmetric(gram, gram, gram, beta=b, alpha=c)
         if len(run) == 1:  # in 16 bits, adding `a` would round away most of the diagonal

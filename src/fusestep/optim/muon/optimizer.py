@@ -11,6 +11,7 @@ from ..._kernels.contract import DescentSpec, MomentumSpec, UpdateEntry, working
 from ..._kernels.updates.checks import Updates, checked_updates
 from ..._kernels.updates.columns import Column
 from ..._kernels.updates.launches import Launch, launches
+from ..._torch import enclosing_zero_optimizer, not_compiled
 from .. import adam
 from ..base import FusedOptimizer
 from ..clipping import StepDecision
@@ -18,19 +19,13 @@ from ..members import Members
 from ..moments import Algorithm, Moment
 from ..options import Group
 from ..work import Run, Work
+from . import group_keys as keys
 from . import options
 from .newton_schulz import Triple
+from .saved_groups import as_saved, without_ignored_keys
 from .waves import waves
 
 _MUON = Algorithm("Muon", (Moment("momentum_buffer", "first_moment"),), needs_step=False)
-_ADAMW_DEFAULTS = {
-    "betas": (0.9, 0.999),
-    "eps": 1e-8,
-    "amsgrad": False,
-    "maximize": False,
-    "differentiable": False,
-    "decoupled_weight_decay": True,
-}
 _MOMENTUM_ROLES = ("grad", "first_moment", "scales", "step")
 _DESCENT_ROLES = ("weight", "rounded", "low_bits", "step")
 
@@ -46,11 +41,16 @@ class Muon(FusedOptimizer):
 
     A group with `"algorithm": "adamw"` takes AdamW's options, and steps as `fusestep.AdamW` does.
     In any other, a parameter of more than two axes needs `"flatten"`: True for its first axis
-    against the rest, or False for a stack of matrices. `muon_groups` makes such groups.
+    against the rest, or False for a stack of matrices. `"transposed": True` is for matrices
+    that store their inputs first. `muon_groups` makes such groups. `"parts"`, a count or a list of
+    sizes, cuts a fused matrix's outputs into parts that are orthogonalised alone.
 
     Args:
         ns_coefficients: The iteration's (a, b, c), or a list with one such triple for each step.
         cautious_decay: Do not decay a weight whose sign is opposite to that of orthogonalised(X).
+            It is for the Muon groups.
+        adamw_betas: The `betas` of every AdamW group that has none of its own.
+        adamw_eps: Likewise their `eps`. The argument `eps` is the iteration's.
         gemm_dtype: Of the iteration. None is float32 on a CPU and float16 elsewhere, or float64 for
             float64. bfloat16, which torch uses, is the least accurate.
 
@@ -77,6 +77,8 @@ class Muon(FusedOptimizer):
         adjust_lr_fn: str | None = None,
         *,
         cautious_decay: bool = False,
+        adamw_betas: tuple[float, float] = (0.9, 0.999),
+        adamw_eps: float = 1e-8,
         max_grad_norm: float | None = None,
         weight_update: str = "master",
         state_dtype: torch.dtype | str | None = None,
@@ -96,6 +98,8 @@ class Muon(FusedOptimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
             "cautious_decay": cautious_decay,
+            "adamw_betas": adamw_betas,
+            "adamw_eps": adamw_eps,
             "max_grad_norm": max_grad_norm,
             "weight_update": weight_update,
             "state_dtype": state_dtype,
@@ -103,23 +107,95 @@ class Muon(FusedOptimizer):
             "seed": seed,
             "fused": fused,
         }
+        for_adamw = keys.ADAMW_DEFAULTS | {"betas": adamw_betas, "eps": adamw_eps}
+        adam.check_options(defaults | for_adamw, new=True)
         super().__init__(params, defaults)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["param_groups"] = list(map(without_ignored_keys, state["param_groups"]))
+        super().__setstate__(state)
+        for group in filter(keys.has_inherited_muons_keys, self.param_groups):
+            keys.drop_muons_keys(group)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":
-            for key, value in _ADAMW_DEFAULTS.items():
-                param_group.setdefault(key, value)
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)  # which refuses it
+        self._take_back_zeros_defaults(param_group)
+        self._check_own_keys(param_group)
+        own_momentum = None
+        if keys.stated_algorithm(param_group) == "adamw":
+            param_group["algorithm"] = "adamw"
+            if keys.has_inherited_muons_keys(param_group):
+                keys.drop_muons_keys(param_group)
+            keys.check_adamw_keys(param_group)
+            own_momentum = param_group.get("momentum")
+            shared = {key: self.defaults.get(name) for name, key in keys.FOR_ADAMW_GROUPS.items()}
+            for key, value in keys.ADAMW_DEFAULTS.items():
+                param_group.setdefault(key, value if shared.get(key) is None else shared[key])
+            adam.check_options(self.defaults | keys.as_adamw_reads_it(param_group), new=True)
         super().add_param_group(param_group)
+        # torch has given it every default, whichever algorithm that is for.
+        for name in keys.FOR_ADAMW_GROUPS:
+            param_group.pop(name, None)
+        if own_momentum is not None:
+            param_group["momentum"] = own_momentum
+
+    def _check_own_keys(self, group: Group) -> None:
+        """Those that a new group states, before they are mixed with the optimizer's."""
+        for name, key in keys.FOR_ADAMW_GROUPS.items():
+            if name in group:
+                raise ValueError(f'{name} is an argument of Muon: an AdamW group takes "{key}"')
+        if group.get("fused") and not self.defaults["fused"]:
+            raise ValueError("fused is True in one group: expected it as an argument of Muon")
+        has_both = group.get("momentum") is not None and "betas" in group
+        is_own = "max_momentum" not in group and "ns_steps" not in group
+        if has_both and is_own and group["momentum"] != group["betas"][0]:
+            raise ValueError("a group has both momentum and betas, which disagree: expected one")
+
+    def _take_back_zeros_defaults(self, group: Group) -> None:
+        """ZeRO copies our arguments into all its groups, and those into ours at every step."""
+        zero = enclosing_zero_optimizer()
+        if zero is None:
+            return
+        for each in (group, *zero.param_groups):
+            inherited = [*keys.FOR_ADAMW_GROUPS]
+            if keys.stated_algorithm(each) == "adamw":
+                inherited += keys.MUON_ONLY
+            for key in inherited:
+                if key in zero.defaults and each.get(key) is zero.defaults[key]:
+                    each.pop(key, None)
 
     def _check_options(self, group: Group, *, new: bool) -> None:
-        if group["algorithm"] == "muon":
+        if keys.stated_algorithm(group) != "adamw":
+            keys.check_muon_keys(group)
             options.check_options(group, new=new)
-        elif group["algorithm"] != "adamw":
-            raise ValueError(f"algorithm is {group['algorithm']!r}: expected 'muon' or 'adamw'")
-        elif missing := sorted(_ADAMW_DEFAULTS.keys() - group.keys()):
+            return
+        if missing := sorted(keys.ADAMW_DEFAULTS.keys() - group.keys()):
             raise ValueError(f"a group has become 'adamw', but lacks {missing}: add it anew")
-        else:
-            adam.check_options(group, new=new)
+        # Here, since ZeRO writes a checkpoint's groups straight into ours.
+        if keys.has_inherited_muons_keys(group):
+            keys.drop_muons_keys(group)
+        keys.check_adamw_keys(group)
+        adam.check_options(keys.as_adamw_reads_it(group), new=new)
+
+    @not_compiled
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As `fusestep.AdamW` does. Named parameters go back to the groups that they were in."""
+        live_groups = self.param_groups
+
+        def regroup(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            if "param_groups" not in checkpoint:
+                return checkpoint
+            saved_groups = list(map(without_ignored_keys, checkpoint["param_groups"]))
+            self.param_groups = as_saved(live_groups, saved_groups)
+            return checkpoint | {"param_groups": saved_groups}
+
+        try:
+            with self.register_load_state_dict_pre_hook(regroup):
+                super().load_state_dict(state_dict)
+        except Exception:
+            self.param_groups = live_groups
+            raise
 
     def _check_parameter(self, group: Group, name: str, param: Tensor) -> None:
         super()._check_parameter(group, name, param)
@@ -136,7 +212,7 @@ class Muon(FusedOptimizer):
         return _MUON if group["algorithm"] == "muon" else adam.algorithm(group)
 
     def _update(self, group: Group, launch: Launch, seed: int | None) -> None:
-        adam.update(group, launch, seed)
+        adam.update(keys.as_adamw_reads_it(group), launch, seed)
 
     def _update_run(self, group: Group, run: Run, decision: StepDecision, seed: int | None) -> None:
         if group["algorithm"] == "adamw":

@@ -11,9 +11,9 @@ from ..._kernels.contract import FLOAT_DTYPES
 from ..._torch import flattened_by_fsdp
 from ..options import Group, check_rates, require_number
 from .newton_schulz import Iteration, Triple
+from .waves import matrix_shape
 
 MOST_STEPS = 99
-ADAMW_ONLY = ("betas", "amsgrad", "maximize")
 # The factor of the rate, for a matrix of so many rows and columns.
 ADJUSTMENTS: dict[str | None, Callable[[int, int], float]] = {
     None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -24,22 +24,25 @@ ADJUSTMENTS: dict[str | None, Callable[[int, int], float]] = {
 
 
 def check_options(group: Group, *, new: bool) -> None:
+    if missing := [name for name in ("momentum", "ns_steps") if name not in group]:
+        raise ValueError(f"a group has become 'muon', but lacks {missing}: add it anew")
     check_rates(group, new=new)
     require_number("momentum", group["momentum"], 0, math.inf, "a finite number, at least 0")
     if group["adjust_lr_fn"] not in tuple(ADJUSTMENTS):
         expected = ", ".join(map(repr, ADJUSTMENTS))
         raise ValueError(f"adjust_lr_fn is {group['adjust_lr_fn']!r}: expected one of {expected}")
-    for name in ("nesterov", "cautious_decay", "flatten"):
-        if group[name] not in (True, False, None):
+    for name in ("nesterov", "cautious_decay", "flatten", "transposed"):
+        if group.get(name) not in (True, False, None):
             raise ValueError(f"{name} is {group[name]!r}: expected True or False")
     if group["gemm_dtype"] not in (None, *FLOAT_DTYPES):
         raise ValueError(
             f"gemm_dtype is {group['gemm_dtype']!r}: expected None, or torch's float32, float64, "
             "bfloat16 or float16"
         )
-    for name in ADAMW_ONLY:
-        if new and group.get(name):
-            raise ValueError(f'{name} is for a group whose "algorithm" is "adamw", not for Muon')
+    parts = group.get("parts")
+    sizes = parts if isinstance(parts, tuple | list) and parts else [parts]
+    if parts is not None and not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"parts is {parts!r}: expected a count above 0, or a list of such sizes")
     _steps(group)
 
 
@@ -67,7 +70,12 @@ def _steps(group: Group) -> list[Triple]:
 
 def iteration(group: Group) -> Iteration:
     return Iteration(
-        _steps(group), float(group["eps"]), group["gemm_dtype"], ADJUSTMENTS[group["adjust_lr_fn"]]
+        steps=_steps(group),
+        eps=float(group["eps"]),
+        dtype=group["gemm_dtype"],
+        scale=ADJUSTMENTS[group["adjust_lr_fn"]],
+        transposed=bool(group.get("transposed")),
+        parts=group.get("parts") or 1,
     )
 
 
@@ -93,3 +101,12 @@ def check_parameter(group: Group, name: str, param: Tensor) -> None:
         )
     if param.is_complex():
         raise TypeError(f"{name} has dtype {param.dtype}, but Muon takes real matrices")
+    if (parts := group.get("parts")) is not None:
+        rows, columns = matrix_shape(param.shape, bool(group["flatten"]))
+        outputs = columns if group.get("transposed") else rows
+        fits = outputs % parts == 0 if isinstance(parts, int) else outputs == sum(parts)
+        if not fits:
+            raise ValueError(
+                f"{name} has shape {list(param.shape)}, but parts is {parts}: expected a count "
+                f"that divides its {outputs} outputs, or sizes that add up to them"
+            )

@@ -31,6 +31,11 @@ class _Member(NamedTuple):
         return self.param.numel() * min(self.matrix)
 
 
+def matrix_shape(shape: torch.Size, flatten: bool) -> tuple[int, int]:
+    """Of each matrix that a parameter holds."""
+    return (shape[0], math.prod(shape[1:])) if flatten else (shape[-2], shape[-1])
+
+
 def _most_elements(device: torch.device) -> int:
     return WAVE.get(device.type, DEVICE_WAVE)
 
@@ -133,8 +138,7 @@ def waves(params: Sequence[Tensor], rows: range, flatten: bool, turn: int) -> It
     """For these rows of `params`. `turn` picks the first owner, which spreads lone matrices."""
     by_route = defaultdict(list)
     for row in rows:
-        shape = params[row].shape
-        matrix = (shape[0], math.prod(shape[1:])) if flatten else (shape[-2], shape[-1])
+        matrix = matrix_shape(params[row].shape, flatten)
         by_route[_route(params[row], flatten)].append(_Member(row, params[row], matrix))
     for (kind, _, ranks), members in by_route.items():
         # The costliest come first, and each goes to the rank that has had the least to do.

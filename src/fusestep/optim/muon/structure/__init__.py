@@ -1,0 +1,1 @@
+"""What a model's structure proves about its layers. Nothing here runs the model."""
