@@ -29,12 +29,30 @@ PREDICTIONS = ("logits", "pred_", "prediction")
 PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "GroupedMm", "Linear", "Mv")
 
 
+def _detectors_sizes():
+    from transformers import ResNetConfig
+
+    stages = {"hidden_sizes": [16, 16, 32, 32], "depths": [1] * 4, "out_indices": [2, 3, 4]}
+    return {
+        "backbone_config": ResNetConfig(embedding_size=8, **stages),
+        "num_queries": 6,
+        "encoder_in_channels": [16, 32, 32],
+        "encoder_hidden_dim": 32,
+        "decoder_in_channels": [32] * 3,
+    }
+
+
 def tiny(kind, **changes):
     """A transformers model of this class."""
     usual = kind.config_class()
     accepted = inspect.signature(kind.config_class).parameters
     sizes = {k: v for k, v in SMALL.items() if k in accepted and type(getattr(usual, k, 0)) is int}
-    config = kind.config_class(**{"num_labels": 5} | sizes | changes)
+    sizes["num_labels"] = 2 if "QuestionAnswering" in kind.__name__ else 5
+    if "kv_lora_rank" in accepted:
+        sizes["num_key_value_heads"] = SMALL["num_attention_heads"]
+    if "backbone_config" in accepted and "num_queries" in accepted:
+        sizes |= {key: value for key, value in _detectors_sizes().items() if key in accepted}
+    config = kind.config_class(**sizes | changes)
     with torch.device("meta"):
         if sum(param.numel() for param in kind(config).parameters()) > MOST_ELEMENTS:
             raise MemoryError("its sizes go by other names")
@@ -68,7 +86,7 @@ def _weight(node):
         if not parents or node.name().startswith(("Embedding", *PRODUCTS)):
             return None
         node = parents[0]
-    return node.variable if node.variable.ndim > 1 else None
+    return node.variable
 
 
 def output_matrices(outputs):

@@ -191,7 +191,7 @@ def test_float16_keeps_the_digits_of_a_large_gram_matrix(monkeypatch):
             steps[-1].grad = grad
             fusestep.Muon(steps[-1:], 1.0, gemm_dtype=gemm_dtype).step()
         errors.append((steps[0] - steps[1]).norm() / steps[1].norm())
-    assert errors[1] < 1.15 * errors[0]
+    assert errors[1] < 0.9 * errors[0]  # it falls with the size, unless digits are lost
 
 
 def test_runs_are_single_steps_if_torch_may_round_float32_gemms():

@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
@@ -181,6 +184,9 @@ def test_wrappers_and_adapters_change_nothing():
     peft = pytest.importorskip("peft")
     model = ActorCritic()
     assert list(for_muon(torch.compile(model))) == [f"_orig_mod.{key}" for key in for_muon(model)]
+    wrapped = GPT()
+    apply_activation_checkpointing(wrapped, check_fn=lambda module: isinstance(module, Block))
+    assert len(for_muon(wrapped)) == len(for_muon(GPT()))
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["actor", "first"]))
     names = {name.split(".")[2] for name in for_muon(adapted) if "lora" in name}
     assert names == {"first"}
@@ -298,6 +304,17 @@ def test_ordinary_models_of_transformers(name, inputs_first):
 def test_only_experts_are_stacks(name, stacks):
     model = tiny(getattr(pytest.importorskip("transformers"), name))
     assert {seen for seen in for_muon(model).values() if seen[0] is False} == stacks
+
+
+@pytest.mark.parametrize(
+    "name", ["DetrForObjectDetection", "RTDetrForObjectDetection", "Wav2Vec2ForCTC"]
+)
+def test_detectors_and_ctc_keep_their_heads_off_muon(name):
+    model = tiny(getattr(pytest.importorskip("transformers"), name))
+    hidden, heads = hidden_and_heads(model, predictions(model))
+    found = for_muon(model)
+    assert not heads & found.keys()
+    assert {key for key in hidden if "attn" in key or "attention" in key} <= found.keys()
 
 
 TASKS = ("LMHeadModel", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForConditionalGeneration")

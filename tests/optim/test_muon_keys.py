@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR
 
 import fusestep
 from tests.optim.test_checkpoints import assert_same
@@ -157,6 +157,26 @@ def test_a_run_of_0_3_resumes_in_its_own_groups(cycles):
     compared = muons if cycles else None  # 0.3 ignored the cycled beta1
     torch.testing.assert_close(found[0][:compared], saved["next"][:compared], atol=1e-5, rtol=0)
     assert ("momentum" in optimizer.param_groups[-1]) == cycles
+
+
+def test_the_manuals_way_to_resume_a_scheduler_when_the_groups_are_fewer():
+    def scheduled(optimizer):
+        return LambdaLR(optimizer, lambda step: 0.5**step)
+
+    model = regrouped_model()
+    first = fusestep.Muon(fusestep.muon_groups(model, adamw=model["body"][0]))
+    scheduler = scheduled(first)
+    train(first, [0])
+    scheduler.step()
+    second = fusestep.Muon(fusestep.muon_groups(copy.deepcopy(model)))
+    second.load_state_dict(first.state_dict())
+    resumed = scheduled(second)
+    second.load_state_dict(first.state_dict())
+    resumed.load_state_dict(scheduler.state_dict())
+    for step in (1, 2):
+        assert_same(train(second, [step]), train(first, [step]))
+        resumed.step()
+        scheduler.step()
 
 
 def test_a_refused_checkpoint_leaves_the_groups_as_they_were():

@@ -285,12 +285,12 @@ class _Reader:
             flows = [flow.on(arguments) for flow in flows]
             self.consumed |= _union(flow.consumed for flow in flows)
             return _union(flow.returned for flow in flows)
-        # A function that is given a submodule may call it, as `checkpoint` does.
+        # A function that is given a submodule or a method may call it, as `checkpoint` does.
         flows = [
-            self.flows.of(module).on(arguments)
+            flow.on(arguments)
             for node in passed
-            for module in self._submodules(node)
-            if module is not self.module
+            if self._submodules(node) != [self.module]
+            for flow in self._callees(node)
         ]
         self.consumed |= _union(flow.consumed for flow in flows)
         # One that is given a layer's weight, such as a linear loss, stands in for the layer.
