@@ -1,6 +1,6 @@
 """Train with TRL twice from one seed, stock and with fusestep, and compare the runs.
 
-python examples/post_training.py dpo|distillation [--model NAME] [--steps N]
+python examples/post_training.py sft|dpo|distillation [--lora] [--model NAME] [--steps N]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pydoc_data.topics import topics
 from threading import Semaphore
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -22,6 +23,7 @@ from finetune import peak_bytes, positive, quiet_transformers
 import fusestep
 
 SIDES = ("stock", "fusestep")
+BATCHES = {"sft": (4, 256), "dpo": (2, 256), "distillation": (16, 48)}  # and their lengths
 AGREEMENT = 1e-3  # of the first loss
 
 
@@ -52,11 +54,17 @@ def build_trainer(options: argparse.Namespace, folder: str) -> transformers.Trai
     }
     data = questions(options.length)
     given = {"processing_class": transformers.AutoTokenizer.from_pretrained(options.model)}
+    if options.lora:
+        given["peft_config"] = peft.LoraConfig(r=16, task_type="CAUSAL_LM")
+    transformers.set_seed(0)  # The adapters start at random.
+    if options.method == "sft":
+        config = trl.SFTConfig(**common, max_length=options.length)
+        data = data.rename_column("chosen", "completion").remove_columns("rejected")
+        return trl.SFTTrainer(load(options.model), config, train_dataset=data, **given)
     if options.method == "dpo":
         config = trl.DPOConfig(**common, max_length=options.length)
-        return trl.DPOTrainer(
-            load(options.model), load(options.model), config, train_dataset=data, **given
-        )
+        reference = None if options.lora else load(options.model)
+        return trl.DPOTrainer(load(options.model), reference, config, train_dataset=data, **given)
     return trl.DistillationTrainer(
         load(options.student),
         teacher_model=load(options.model),
@@ -110,17 +118,18 @@ def run(side: str, options: argparse.Namespace, mine: Semaphore, theirs: Semapho
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("method", choices=["dpo", "distillation"])
+    parser.add_argument("method", choices=BATCHES)
+    parser.add_argument("--lora", action="store_true", help="train adapters, under a frozen head")
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the policy, or the teacher"
     )
     parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--steps", type=positive, default=3)
-    parser.add_argument("--batch", type=positive, help="default: 2 pairs, or 16 prompts")
-    parser.add_argument("--length", type=positive, help="in tokens; default: 256, or 48")
+    parser.add_argument("--batch", type=positive, help="default: 4 texts, 2 pairs or 16 prompts")
+    parser.add_argument("--length", type=positive, help="in tokens; default: 256, or 48 to distil")
     parser.add_argument("--lr", type=float, default=1e-6)
     options = parser.parse_args()
-    batch, length = (2, 256) if options.method == "dpo" else (16, 48)
+    batch, length = BATCHES[options.method]
     options.batch, options.length = options.batch or batch, options.length or length
 
     spawn = multiprocessing.get_context("spawn")

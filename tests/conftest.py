@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 import fusestep
 from fusestep._kernels import BACKENDS, use_backend
 from fusestep._kernels.contract import Backend
+from fusestep.loss.linear import gemms
 
 SIMULATOR = "tests.ptxsim.plugin"
 MOCK = "tests.mockcuda.plugin"
@@ -90,3 +91,16 @@ def kernel_calls(monkeypatch):
                 if not name.startswith("_"):
                     watch(backend, name)
     return calls
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The multiply-adds of each GEMM."""
+    sizes, multiply = [], gemms.multiply
+
+    def counted(out, a, b, add):
+        sizes.append(out.numel() * len(b))
+        multiply(out, a, b, add=add)
+
+    monkeypatch.setattr(gemms, "multiply", counted)
+    return sizes

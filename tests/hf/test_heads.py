@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusestep
+from tests.helpers import torch_peak_bytes
 from tests.hf.models import assert_same, batch, loss_and_grads, patched, tiny, with_lora
 
 pytestmark = pytest.mark.filterwarnings("error:fusestep")
@@ -48,6 +50,38 @@ def test_adapted_heads_fuse(name, patch_first):
     assert fusestep.hf.status(model)
     assert_same(model, adapt(tiny("phi")), batch())
     assert model(**batch()).logits is None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "targets"), [(torch.float32, ["lm_head"]), (torch.bfloat16, [])], ids=str
+)
+def test_a_patched_model_takes_no_more_memory_than_stock(no_kept_buffers, dtype, targets):
+    """With fewer tokens than features, a joined or widened head would outweigh stock's logits."""
+    inputs = batch(2, 32)
+
+    def peak(patches):
+        model = tiny(hidden_size=256, vocab_size=32000, num_hidden_layers=1).to(dtype)
+        model.get_input_embeddings().requires_grad_(False)
+        model = with_lora(model, *targets) if targets else model
+        model = (
+            fusestep.hf.patch(model, strict=True, gemm_dtype=torch.float32) if patches else model
+        )
+        return torch_peak_bytes(lambda: model(**inputs).loss.backward())
+
+    assert peak(patches=True) <= peak(patches=False)
+
+
+def test_a_scaled_product_plus_another_keeps_both_scales():
+    class TwoProducts(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 0.3 + F.linear(x.flip(-1), self.weight, self.bias) * 1.7
+
+    def build():
+        model = tiny("phi")
+        model.lm_head.__class__ = TwoProducts
+        return model
+
+    assert_same(fusestep.hf.patch(build(), strict=True), build(), batch())
 
 
 def test_trainable_tokens_of_a_tied_head():

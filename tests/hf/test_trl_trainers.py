@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusestep
+from fusestep.loss.linear import chunked, plan
 from tests.hf.models import VOCABULARY, tiny, transformers
 
 trl = pytest.importorskip("trl")
@@ -126,9 +127,32 @@ def patch_trl():
     fusestep.hf.unpatch_trl()
 
 
+# The routes of a trained head and of a frozen one, where logits are too many to keep.
+ROUTES = {
+    sft: (plan.GRADIENTS, plan.ROW_GRADIENTS),
+    dpo: (plan.NOTHING, plan.ROW_GRADIENTS),
+    grpo: (plan.NOTHING, plan.NOTHING),  # It has an entropy bonus.
+    distillation: (plan.GRADIENTS, plan.ROW_GRADIENTS),
+}
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each pass over a head's chunks that finds gradients: whether it was backward's."""
+    seen, run_pass = [], chunked.run_pass
+
+    def watched(loss, options, tensors, job):
+        seen.extend([job.is_backward] * any(job.wanted))
+        return run_pass(loss, options, tensors, job)
+
+    monkeypatch.setattr(chunked, "run_pass", watched)
+    monkeypatch.setattr(plan, "_keeps_logits", lambda *args, **kwargs: False)
+    return seen
+
+
 @pytest.mark.parametrize("kind", [sft, dpo, grpo, distillation, gkd])
 @pytest.mark.parametrize("lora", [False, True])
-def test_trainers_log_the_same_numbers(kind, lora, tmp_path, patch_trl, kernel_calls):
+def test_trainers_log_the_same_numbers(kind, lora, tmp_path, patch_trl, kernel_calls, passes):
     expected = train(build(kind, tmp_path, lora))
     patch_trl()
     kernel_calls.clear()
@@ -137,6 +161,8 @@ def test_trainers_log_the_same_numbers(kind, lora, tmp_path, patch_trl, kernel_c
     assert len(found[1]) == 3 and any(grad.abs().max() > 1e-3 for grad in found[1][0])
     name = "divergence" if kind in (distillation, gkd) else "loss"
     assert set(kernel_calls) == {("cpu", f"{name}_forward"), ("cpu", f"{name}_backward")}
+    if kind in ROUTES:  # Each of the six batches finds its gradients once.
+        assert passes == [ROUTES[kind][lora] == plan.NOTHING] * 6
 
 
 @pytest.mark.parametrize("kind", [sft, distillation])

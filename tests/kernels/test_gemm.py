@@ -73,6 +73,27 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
+@pytest.mark.parametrize("beta", [0.0, 2.5])
+def test_a_long_depth_is_cut_so_that_many_threads_have_work(monkeypatch, beta):
+    monkeypatch.setattr(gemm, "thread_count", lambda: 32)
+    a, b = inside_nans(50, 9011)[0], inside_nans(9011, 70)[0]
+    out, whole = inside_nans(50, 70)
+    exact = -0.7 * a.double() @ b.double() + beta * out
+    if not beta:
+        out.fill_(torch.nan)
+    assert 9011 % gemm.depth_cuts(50, 70, 9011, 32)
+    gemm.multiply(out, a, b, beta, alpha=-0.7)
+    assert (out - exact).norm() < 5e-7 * exact.norm()
+    assert whole.isnan().sum() == whole.numel() - out.numel()
+
+
+@pytest.mark.parametrize("rows", [171, 512, 2048])
+def test_by_its_model_an_inputs_gradient_keeps_32_threads_busy_in_little_scratch(rows):
+    cuts = gemm.depth_cuts(rows, 576, 49152, 32)
+    assert rows * 576 * 49152 / 32 > 0.6 * gemm.modelled_time(rows, 576, 49152, 32, cuts)
+    assert cuts * rows * 576 * 4 <= 16 << 20
+
+
 def test_shapes_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="cannot multiply"):
         gemm.multiply(torch.empty(3, 5), torch.ones(3, 4), torch.ones(4, 6), False)

@@ -7,6 +7,7 @@ from fusestep import Head
 
 def head_logits(x, head):
     weight, bias, scale, softcap = head if isinstance(head, Head) else Head(head)
+    weight = weight if torch.is_tensor(weight) else torch.cat(weight, 1)
     z = scale * torch.nn.functional.linear(x, weight, bias)
     return z if softcap is None else softcap * torch.tanh(z / softcap)
 

@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 
 from fusestep import cross_entropy, linear_cross_entropy
 from fusestep._kernels.contract import LossSpec
+from fusestep.loss.autograd.schema import flatten
 from fusestep.loss.rows.cross_entropy import CrossEntropy
-from fusestep.loss.schema import flatten
 from tests.helpers import loss_and_grad, torch_loss
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 6.0, "z_loss": 0.01}
@@ -57,7 +57,7 @@ def test_an_upstream_gradient_whose_values_are_not_in_memory(backend, lazy, kind
         loss = linear_cross_entropy(x, torch.eye(11), y, reduction=reduction)
     else:
         options = flatten(CrossEntropy(LossSpec(1, reduction, -100)))
-        loss = torch.ops.fusestep.cross_entropy(x, y, None, None, None, None, *options)[0]
+        loss = torch.ops.fusestep.cross_entropy([x, y], [1, 1, 0, 0, 0], None, *options)[0]
     upstream = lazy(torch.randn_like(loss))
     expected = torch.autograd.grad(F.cross_entropy(x, y, reduction=reduction), x, upstream.clone())
     torch.testing.assert_close(torch.autograd.grad(loss, x, upstream), expected)
@@ -245,10 +245,12 @@ def test_opcheck(reduction, dense):
     x = torch.randn(3, 2, 5).transpose(1, 2).requires_grad_()
     target = torch.rand(3, 5, 2) if dense else torch.tensor([[0, 4], [-100, 1], [2, 2]])
     options = flatten(CrossEntropy(LossSpec(1, reduction, -100), stats=dense))
-    others, ops = (target, torch.rand(5), None, None, None, *options), torch.ops.fusestep
-    torch.library.opcheck(ops.cross_entropy, (x, *others))
-    loss, *results = ops.cross_entropy(x.detach(), *others)
-    arguments = (results[3 * dense :], [torch.randn_like(loss)], [True], x.detach(), *others)
+    rest, ops = ([1, 1, 1, 0, 0], None, *options), torch.ops.fusestep
+    others = [target, torch.rand(5)]
+    torch.library.opcheck(ops.cross_entropy, ([x, *others], *rest))
+    detached = ([x.detach(), *others], *rest)
+    loss, *results = ops.cross_entropy(*detached)
+    arguments = (results[3 * dense :], [torch.randn_like(loss)], [True], *detached)
     torch.library.opcheck(ops.cross_entropy_backward, arguments)
 
 

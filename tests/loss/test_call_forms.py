@@ -187,7 +187,8 @@ def test_data_swapped_before_backward_is_refused(name, linear):
     arguments = {"input": torch.ones(6, 6, requires_grad=True), "target": torch.ones(6).long()}
     arguments |= {"weight": torch.ones(6), "sample_weight": torch.ones(6)}
     if linear:
-        loss = linear_cross_entropy(**arguments, linear_weight=torch.ones(6, 6), reduction="none")
+        head = torch.ones(6, 6, requires_grad=True)
+        loss = linear_cross_entropy(**arguments, linear_weight=head, reduction="none")
     else:
         loss = cross_entropy(**arguments, reduction="none")
     arguments[name].data = arguments[name].data[:2]

@@ -1,14 +1,22 @@
 """The driver knows no loss: here it runs one with two heads and two outputs, written in torch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fusestep.loss.entry_points import register
-from fusestep.loss.linear.driver import chunked
+from fusestep.loss.calls.entry_points import EntryPoints
+from fusestep.loss.linear.driver import Options
+from fusestep.loss.linear.operands import LinearTensors, Operands
 from fusestep.loss.rows.base import RowLoss
+
+
+class Pair(NamedTuple):
+    logits: torch.Tensor
+    other: torch.Tensor
+    mask: torch.Tensor
 
 
 @dataclass
@@ -17,7 +25,8 @@ class Distance(RowLoss):
 
     reduction: str = "none"
 
-    tensor_names, heads = ("logits", "other", "mask"), 2
+    record = Pair
+    heads = 2
 
     @property
     def outputs(self):
@@ -31,19 +40,19 @@ class Distance(RowLoss):
     def empty_results(self, tensors):
         return [torch.empty_like(result) for result in self.reference(tensors)]
 
-    def backward(self, tensors, kept, upstreams, wanted, inplace):
+    def gradient(self, tensors, kept, upstreams, room):
         z, other, mask = tensors
-        z = z if inplace else z.clone()
-        z.sub_(other).mul_(0 if upstreams[0] is None else 2 * upstreams[0][:, None])
+        z = z if room.inplace else z.clone()
+        z.sub_(other).mul_(0 if upstreams[0] is None else 2 * upstreams[0][..., None])
         if len(upstreams) > 1 and upstreams[1] is not None:
             z[:, :2] += upstreams[1]
-        return [z.mul_(mask[:, None])]
+        return z.mul_(mask[:, None])
 
     def live_rows(self, tensors):
-        return tensors[2]
+        return tensors.mask
 
 
-distance = register("test_distance", Distance)
+distance = EntryPoints("test_distance", Distance)
 
 
 @pytest.mark.parametrize(("reduction", "used"), [("mean", [0]), ("none", [0, 1]), ("none", [1])])
@@ -55,7 +64,8 @@ def test_another_row_loss(reduction, used, compiled):
     rows = Distance(reduction)
 
     def in_chunks(*tensors):
-        return distance.on_heads(chunked(rows, tensors, torch.float64, 3000), (*tensors, mask))
+        heads = [Operands(x, bias, (weight,)) for x, weight, bias in (tensors[:3], tensors[3:])]
+        return distance.on_heads(rows, LinearTensors(heads, [mask]), Options(torch.float64, 3000))
 
     def whole(*tensors):
         return rows.reference([F.linear(*tensors[:3]), F.linear(*tensors[3:]), mask])

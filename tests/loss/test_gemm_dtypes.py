@@ -8,11 +8,10 @@ import torch.nn.functional as F
 
 from fusestep import LinearCrossEntropyLoss
 from fusestep._kernels.contract import LossSpec
-from fusestep.loss.linear import driver, gemms
-from fusestep.loss.linear.keeping import what_to_keep
+from fusestep.loss.linear import gemms, plan
 from fusestep.loss.rows.cross_entropy import CrossEntropy
 from tests.helpers import assert_ulps
-from tests.loss.test_linear import ours, problem, unfused
+from tests.loss.test_linear import ours, planned, problem, unfused
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -103,11 +102,11 @@ def test_where_gemms_can_give_float32_each_gradient_is_rounded_once(
     monkeypatch, rows, scratch, reduction
 ):
     """As on a GPU. The fewer rows keep their logits, though they are twice the head's width."""
-    for module in (gemms, driver):
-        monkeypatch.setattr(module, "rounds_products", lambda dtype, device: False)
+    monkeypatch.setattr(gemms, "rounds_products", lambda dtype, device: False)
     (x, w, b), y = problem((rows,), 37, 531, BF16)
     operands = [x, (w / 3).detach().requires_grad_(), b]
-    assert what_to_keep(CrossEntropy(LossSpec(1)), operands, BF16, None).logits == (rows == 73)
+    loss, _ = planned(CrossEntropy(LossSpec(1)), operands, y, BF16)
+    assert (loss.keeps == plan.LOGITS) == (rows == 73)
     arguments = operands, y, torch.randn(rows) if reduction == "none" else 0.3, reduction
     errors = relative_errors(ours, *arguments, gemm_dtype=BF16, max_scratch_bytes=scratch)
     assert (errors <= 1.05 * relative_errors(stock, *arguments) + 1e-7).all()

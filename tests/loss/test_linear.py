@@ -9,9 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from fusestep import LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, linear_divergence
 from fusestep._kernels.contract import LossSpec
 from fusestep.bench.timing import Contender, peak_bytes
-from fusestep.loss.linear import driver, gemms
+from fusestep.loss.autograd.ops import packed
+from fusestep.loss.autograd.schema import flatten
+from fusestep.loss.linear import chosen_rows, gemms, plan
+from fusestep.loss.linear.chunked import chunked
+from fusestep.loss.linear.driver import Options
+from fusestep.loss.linear.operands import LinearTensors, Operands
 from fusestep.loss.rows.cross_entropy import CrossEntropy
-from fusestep.loss.schema import flatten
 from tests.helpers import DTYPES, assert_ulps, torch_loss, torch_peak_bytes, working
 from tests.loss.post_training import torch_divergence
 
@@ -88,19 +92,6 @@ def test_nothing_to_learn(rows):
     loss = ours(*operands, y.fill_(-100))
     assert loss.isnan()
     assert not any(grad.any() for grad in torch.autograd.grad(loss, operands))
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """The multiply-adds of each GEMM."""
-    sizes, multiply = [], gemms.multiply
-
-    def counted(out, a, b, add):
-        sizes.append(out.numel() * len(b))
-        multiply(out, a, b, add=add)
-
-    monkeypatch.setattr(gemms, "multiply", counted)
-    return sizes
 
 
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=2)))
@@ -194,8 +185,7 @@ def test_scratch_stays_within_its_budget(rows, dtype, gemm_dtype, no_kept_buffer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_ignored_rows_may_hold_nan(dtype, monkeypatch, why_all_rows, create_graph, reduction):
     if why_all_rows == "labels on the device":  # where rows are never picked out
-        choose = driver.choose_rows
-        monkeypatch.setattr(driver, "choose_rows", lambda *a: choose(*a[:3], may_skip=False))
+        monkeypatch.setattr(chosen_rows, "_on_host", lambda *arguments: None)
     (x, w, b), y = problem(dtype=torch.float16)
     weights, results = torch.rand(y.shape), []
     for filler in (0, torch.nan):
@@ -228,16 +218,34 @@ def test_compiles_as_one_graph(reduction, compiler):
         check(*problem((2, 3)), compiled, reduction="mean")  # which keeps its logits
 
 
-@pytest.mark.parametrize(("reduction", "width"), [("mean", 9), ("none", 9), ("mean", 30)])
-def test_opcheck(reduction, width):
+def planned(row_loss, operands, y, dtype=torch.float32):
+    x, w, b = operands
+    tensors = LinearTensors([Operands(x, b, (w,))], (y, None, None, None))
+    return chunked(row_loss, tensors, Options(dtype))
+
+
+@pytest.mark.parametrize(
+    ("reduction", "width", "keeps"),
+    [
+        ("mean", 9, plan.GRADIENTS),
+        ("none", 9, plan.NOTHING),
+        ("none", 9, plan.ROW_GRADIENTS),
+        ("mean", 30, plan.LOGITS),
+    ],
+)
+def test_opcheck(reduction, width, keeps):
     operands, y = problem(width=width)
-    row_loss = CrossEntropy(LossSpec(2, reduction, -100), stats=True)
-    loss = driver.chunked(row_loss, operands, torch.float32, None)
-    assert loss.keeps_logits == (width == 30)
-    others = (y, None, None, None, None, *flatten(loss))
-    torch.library.opcheck(torch.ops.fusestep.linear_cross_entropy, (*operands, *others))
+    for operand in operands[1:]:
+        operand.requires_grad_(keeps != plan.ROW_GRADIENTS)
+    with FlopCounterMode(display=False):  # The plan is then that of an op.
+        row_loss = CrossEntropy(LossSpec(2, reduction, -100), stats=True)
+        loss, tensors = planned(row_loss, operands, y)
+    assert loss.keeps == keeps
+    options = (None, *flatten(loss))
+    torch.library.opcheck(torch.ops.fusestep.linear_cross_entropy, (*packed(tensors), *options))
     upstream = torch.randn(y.shape if reduction == "none" else ())
-    arguments = ([], [upstream], [True, False, True], *(t.detach() for t in operands), *others)
+    detached = packed([None if tensor is None else tensor.detach() for tensor in tensors])
+    arguments = ([], [upstream], [True, True, False], *detached, *options)
     torch.library.opcheck(torch.ops.fusestep.linear_cross_entropy_backward, arguments)
 
 

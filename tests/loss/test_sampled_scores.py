@@ -12,11 +12,16 @@ from tests.loss.post_training import assert_close_to_float64, with_gradients
 
 
 def sampled(*rows, classes):
-    """A target with an ignored row; a support with padding; and ids, of which one is padding."""
+    """A target with an ignored row; a support with padding; and ids, of which one is padding.
+
+    The support repeats a class, as vLLM's does, and its last row is all padding.
+    """
     support = torch.rand(*rows, classes).argsort()[..., :9]
     support[..., 3:].masked_fill_(torch.rand(*rows, 6) < 0.4, -1)
     target, ids = support[..., 1].clone(), F.pad(support[..., [2, 1, 2]], (0, 1), value=-1)
     target.view(-1)[1] = -100
+    support[..., 4] = support[..., 1]
+    support[(-1,) * len(rows)] = -1
     return target, support, ids
 
 
@@ -26,7 +31,7 @@ def exact(logits, target, temperature, ids, support=None):
     for place in torch.ones(target.shape).nonzero().tolist():
         place = tuple(place)
         classes = range(z.shape[-1]) if support is None else support[place].tolist()
-        kept = sorted(set(classes) - {-1})
+        kept = sorted(set(classes) - {-1}) or list(range(z.shape[-1]))
         few = z[place][kept]
         logs = dict(zip(kept, few.log_softmax(0), strict=True)) | {-1: few.sum() * 0}
         fields = [
@@ -131,7 +136,6 @@ def test_ids_need_no_target_and_score_minus_infinity_outside_the_support():
             ValueError,
             r"2 at position \[1\], which is not in that row's",
         ),
-        ({"support": [[1, 1], [0, 2]]}, ValueError, "repeated"),
         ({"support": [[1, 4], [0, 2]]}, IndexError, r"support holds 4 at position \[0, 1\]"),
         ({"support": [1, 2]}, ValueError, "one more axis"),
         ({"temperature": [1.0, 0.0]}, ValueError, r"temperature holds 0.0 at position \[1\]"),
@@ -147,6 +151,33 @@ def test_bad_arguments(options, kind, message):
         log_probs(torch.ones(2, 4), target, **options)
     with pytest.raises(kind, match=message):
         linear_log_probs(torch.ones(2, 3), torch.ones(4, 3), target, **options)
+
+
+def test_a_temperature_for_each_sequence_cannot_pass_for_one_for_each_token():
+    x, target = torch.ones(3, 3, 4), torch.ones(3, 3).long()
+    with pytest.raises(ValueError, match=r"One for each sequence is \(batch, 1\)"):
+        log_probs(x, target, temperature=torch.tensor([0.5, 1.0, 2.0]))
+
+
+@pytest.mark.parametrize("shape", [(9, 5), (11, 45), (9, 131), (3, 2100)])
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.needs_compiler
+def test_each_rows_temperature_in_every_layout_of_the_kernels(shape, softcap, backend):
+    target, _, ids = sampled(shape[0], classes=max(shape[1], 9))
+    target, ids = target.clamp(max=shape[1] - 1), ids.clamp(max=shape[1] - 1)
+    options = {"temperature": torch.rand(shape[0]) + 0.5, "ids": ids}
+    head = Head(torch.eye(shape[1]), softcap=softcap)
+
+    def expected(x):
+        return exact(x if softcap is None else softcap * (x / softcap).tanh(), target, **options)
+
+    x = torch.randn(shape) * 3
+    assert_close_to_float64(
+        lambda x: linear_log_probs(x, head, target, **options), expected, [x], 64
+    )
+    if softcap is None:
+        across = x.T.contiguous().T
+        assert_close_to_float64(lambda x: log_probs(x, target, **options), expected, [across], 64)
 
 
 def test_linear_cross_entropy_takes_a_head():

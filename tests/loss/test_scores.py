@@ -140,7 +140,9 @@ def test_ignored_rows_skip_the_gemms():
     with torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
         linear_log_probs(x, head, target).log_prob.sum().backward()
     gemms = [event.input_shapes[1:3] for event in profile.events() if event.name == "aten::addmm_"]
-    assert [a[0] * a[1] * b[1] for a, b in gemms] == [3 * 4 * 1031] * 4
+    assert [a[0] * a[1] * b[1] for a, b in gemms] == [
+        3 * 4 * 1031
+    ] * 3  # Its logits are few, and kept.
 
 
 X, Y = torch.zeros(2, 3, 5, device="cpu"), torch.zeros(2, 3, dtype=torch.long, device="cpu")

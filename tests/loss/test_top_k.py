@@ -10,7 +10,7 @@ import fusestep
 from fusestep import Head, TopK, divergence, linear_divergence, linear_top_k
 from fusestep._kernels.reference import slices
 from fusestep.loss.linear import gemms
-from tests.helpers import assert_ulps, torch_peak_bytes
+from tests.helpers import assert_ulps, torch_peak_bytes, working
 from tests.loss.post_training import assert_close_to_float64, torch_divergence, with_gradients
 
 
@@ -20,6 +20,12 @@ def teacher_for(*shape, k=7):
     padding = torch.rand(ids.shape) < 0.3
     padding[..., 3] = False
     return TopK(ids.masked_fill(padding, -1).int(), values.masked_fill(padding, math.nan).half())
+
+
+def hidden_by_rounding(log_probs, dtype):
+    """The least tail, as the manual states it."""
+    entropy = (log_probs.exp() * log_probs).nan_to_num().abs().sum().item()
+    return torch.finfo(working(dtype)).eps + torch.finfo(dtype).eps / 2 * entropy
 
 
 def exact(logits, teacher, beta=0.0, tail=True, temperature=1.0):
@@ -35,7 +41,8 @@ def exact(logits, teacher, beta=0.0, tail=True, temperature=1.0):
         s = z[ids]
         if tail:
             s = torch.cat([s, z.index_fill(0, ids, -math.inf).logsumexp(0, True)])
-            t = torch.cat([t, (1 - t.exp().sum(0, True)).clamp(min=0).log()])
+            least = hidden_by_rounding(t, teacher.log_probs.dtype)
+            t = torch.cat([t, (1 - t.exp().sum(0, True)).clamp(min=least).log()])
         losses.append(torch_divergence(s, t, beta=beta, reduction="none"))
     return torch.stack(losses).view(logits.shape[:-1])
 
@@ -219,7 +226,7 @@ IDS, HALVES = torch.tensor([[0, 2]]), torch.tensor([[-0.7, -0.7]])
             r"holds 4 at position \[0, 1\], which is out of bounds",
         ),
         (TopK(IDS - 2, HALVES), IndexError, "holds -2"),
-        (TopK(IDS * 0, HALVES), ValueError, r"holds 0 at position \[0, 1\], which is repeated"),
+        (TopK(IDS * 0, HALVES - IDS), ValueError, r"position \[0, 1\], which differs from an"),
         (TopK(IDS, -HALVES), ValueError, "expected log-probabilities, and not logits"),
         (TopK(IDS, HALVES * math.nan), ValueError, "holds nan"),
         (TopK(IDS, HALVES[:, :1]), ValueError, "expected that of its ids"),

@@ -36,7 +36,7 @@ def _print_details(found):
     for event in found.log:
         seconds[event.name] += cost(event).seconds
     calls = collections.Counter(event.name for event in found.log)
-    parts = (f"{name} x{calls[name]} {1e3 * time:.2f}" for name, time in seconds.most_common(9))
+    parts = (f"{name} x{calls[name]} {1e3 * time:.2f}" for name, time in seconds.most_common(12))
     print("      " + ", ".join(parts))
 
 

@@ -141,7 +141,9 @@ class Card:
                 self.put_off.append(lambda: operation.compute_into(result))
             if self.log is not None:
                 operands = _operands(operation, result)
-                self.note("torch", operation.name, operands, operation.arguments.get("beta", 1))
+                self.note(
+                    "torch", operation.logged_name, operands, operation.arguments.get("beta", 1)
+                )
             return result
 
 

@@ -80,6 +80,8 @@ def linear(rows, width, classes):
     x = _new(rows, width)
     head = _new(classes, width)
     master = _new(classes, width, dtype=torch.float32)
+    wider = _new(rows, width + 16)
+    lora = _new(classes, 16, dtype=torch.float32)
     accumulating = _new(classes, width)
     y = _new(rows, dtype=torch.int64)
     half_ignored = torch.arange(rows).remainder(2).mul(-100)
@@ -100,6 +102,11 @@ def linear(rows, width, classes):
         "frozen head": Call(
             _training(lambda: loss(x, head.detach(), y), x), ideal_seconds(2 * gemm, passes)
         ),
+        "LoRA of rank 16": Call(
+            _training(lambda: loss(wider, fusestep.Head((head.detach(), lora)), y), wider, lora),
+            ideal_seconds(2 * gemm, passes),
+        ),
+        "one chunk": Call(_training(lambda: loss(x[:1024], head, y[:1024]), x, head)),
         "torch eager": _peer(_training(lambda: F.cross_entropy((x @ head.T).float(), y), x, head)),
     }
     if liger := _installed("liger_kernel.transformers", "LigerFusedLinearCrossEntropyLoss"):
@@ -127,6 +134,7 @@ def scores(rows, width, classes):
         "trained head": ours(),
         "room for the logits": ours(max_scratch_bytes=4 << 30),
         "frozen head": ours(head.detach(), gemms=2),
+        "expected to be summed": ours(expect="sum"),
         "32 ids": ours(ids=ids),
         "support of 32": ours(support=ids),
         "tensor temperature": ours(temperature=heat),
@@ -142,6 +150,7 @@ def distillation(rows, width, classes):
     head = _new(classes, width)
     teacher = x.detach(), head.detach()
     top_k = _top_32(rows)
+    y = _new(rows, dtype=torch.int64)
     gemm = 2 * rows * width * classes
     size = 2 * rows * classes
 
@@ -151,8 +160,10 @@ def distillation(rows, width, classes):
 
     calls = {
         "whole teacher": ours(ideal_seconds(4 * gemm, 7 * size), *teacher),
+        "with hard labels": ours(ideal_seconds(4 * gemm, 7 * size), *teacher, target=y),
         "unreduced": ours(ideal_seconds(4 * gemm, 7 * size), *teacher, reduction="none"),
         "top-k teacher": ours(ideal_seconds(3 * gemm, 3 * size), top_k),
+        "top k, with hard labels": ours(ideal_seconds(3 * gemm, 3 * size), top_k, target=y),
         "linear_top_k, 32": Call(
             lambda: fusestep.linear_top_k(*teacher, 32), ideal_seconds(gemm, 5 * size)
         ),

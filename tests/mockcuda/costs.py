@@ -47,7 +47,7 @@ def kernel_work(name, arguments, programs):
     if name == "forward_kernel":
         return KernelWork(programs, read, (29 if arguments["F"].stats else 13) * logits.numel())
     each = 48 if name == "divergence_backward_kernel" else 22
-    return KernelWork(programs, read + logits.nbytes, each * logits.numel())
+    return KernelWork(programs, read + arguments["out"].nbytes, each * logits.numel())
 
 
 def _update_bytes(name, arguments):
@@ -103,7 +103,7 @@ def cost(event):
 def _bytes_moved(event):
     sizes = [operand.nbytes for operand in event.operands]
     if event.name in _SPARSE:  # They touch only some of their largest operand.
-        return 2 * (sum(sizes) - max(sizes))
+        return 2 * sum(size for size in sizes if size < max(sizes))
     if event.name == "nll_loss_backward":
         return max(sizes)
     if event.name == "_fused_adamw_":  # It only reads the gradients.

@@ -71,6 +71,13 @@ class Operation:
         indices = tensors_in(self.arguments.get("indices"))
         return self.name in WAITS or any(index.dtype is torch.bool for index in indices)
 
+    @property
+    def logged_name(self):
+        """A scatter in place reaches the mock as one whose `out` is its input."""
+        is_in_place = self.name.startswith("scatter") and "out" in self.arguments
+        is_in_place = is_in_place and self.arguments["out"].is_set_to(self.arguments["self"])
+        return f"{self.name}_" if is_in_place else self.name
+
     def check(self):
         """Raise where torch's CUDA kernels would."""
         strays = [t for t in self.tensors if t.device != self.device and (t.ndim or t.is_cuda)]

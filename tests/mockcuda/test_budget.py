@@ -19,26 +19,35 @@ class Budget(NamedTuple):
 BUDGETS = {
     "logits 8192x128256": {
         "cross_entropy": Budget(3, 3, over_ideal=1.05),
-        "log_probs": Budget(3, 18),
-        "tensor temperature": Budget(160, 1514),
+        "log_probs": Budget(3, 14),
+        "tensor temperature": Budget(3, 22),
         "divergence": Budget(2, 12),
-        "top-k teacher": Budget(68, 299),
+        "top-k teacher": Budget(5, 120),
     },
     "linear 8192x2048x128256": {
-        "mean": Budget(9, 58, gemms=3, over_ideal=1.15),
-        "half ignored, on the host": Budget(6, 48, gemms=1.5, uploads=3),
-        "float32 head": Budget(9, 100, gemms=3),
-        "frozen head": Budget(9, 48, gemms=2, over_ideal=1.15),
+        "mean": Budget(9, 41, gemms=3, over_ideal=1.15),
+        "half ignored, on the host": Budget(6, 26, gemms=1.5, uploads=3),
+        "float32 head": Budget(9, 42, gemms=3, over_ideal=1.15),
+        "frozen head": Budget(9, 28, gemms=2, over_ideal=1.15),
+        "LoRA of rank 16": Budget(9, 48, gemms=2 + 3 * 16 / 2048),
+        "one chunk": Budget(5, 31, gemms=3 / 8),
     },
     "scores 8192x2048x128256": {
-        "trained head": Budget(15, 158, gemms=4),
-        "32 ids": Budget(15, 382, gemms=4),
-        "support of 32": Budget(3, 157, gemms=4),
+        "trained head": Budget(15, 71, gemms=4),
+        "room for the logits": Budget(5, 25, gemms=3, over_ideal=1.15),
+        "frozen head": Budget(9, 59, gemms=2, over_ideal=1.15),
+        "expected to be summed": Budget(9, 70, gemms=3, over_ideal=1.15),
+        "32 ids": Budget(15, 312, gemms=4),
+        "support of 32": Budget(18, 214, gemms=4),
+        "tensor temperature": Budget(15, 79, gemms=4),
     },
     "distillation 8192x2048x128256": {
-        "whole teacher": Budget(22, 132, gemms=4),
-        "unreduced": Budget(33, 159, gemms=6),
-        "linear_top_k, 32": Budget(14, 178, gemms=1),
+        "whole teacher": Budget(22, 70, gemms=4),
+        "with hard labels": Budget(70, 171, gemms=4),
+        "unreduced": Budget(31, 79, gemms=6),
+        "top-k teacher": Budget(30, 326, gemms=3, over_ideal=1.15),
+        "top k, with hard labels": Budget(80, 556, gemms=3),
+        "linear_top_k, 32": Budget(10, 117, gemms=1),
     },
     "adamw Llama 1B": {
         "step": Budget(2, 0, uploads=1),
@@ -62,3 +71,12 @@ def test_a_call_keeps_to_its_budget(card, case, name):
     assert found.kinds["upload"] <= budget.uploads
     assert found.total.flops == pytest.approx(budget.gemms * HEAD_FLOPS)
     assert budget.over_ideal is None or found.seconds <= budget.over_ideal * call.ideal
+
+
+def test_a_tensor_temperature_costs_no_more_than_a_number(card):
+    card.is_dry = True
+    calls = CASES["scores 8192x2048x128256"]()
+    tensor, number = (
+        count(card, calls[name].run) for name in ("tensor temperature", "trained head")
+    )
+    assert tensor.seconds <= 1.05 * number.seconds

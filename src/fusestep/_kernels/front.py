@@ -36,16 +36,25 @@ class Front:
     prepare_cross_entropy: Prepare
     prepare_divergence: Prepare
     placement: Callable[[Tensor, Tensor, Tensor | None], Hashable]  # of logits, target and output
+    narrows: bool = False  # whether its kernels can write another dtype than the logits'
 
     def _planned(
-        self, prepare: Prepare, task: Task, spec: Any, dim: int, inputs: LossInputs, inplace: bool
+        self,
+        prepare: Prepare,
+        task: Task,
+        spec: Any,
+        dim: int,
+        inputs: LossInputs,
+        inplace: bool,
+        narrow: Tensor | None = None,
     ) -> tuple[Plan, LossInputs, Any]:
         """The plan, the inputs that it describes, and any output of the logits' shape."""
-        logits, target, _, _ = inputs
-        out = out_strides = None
-        if task.writes:
+        logits, target = inputs.logits, inputs.target
+        out = None
+        if narrow is not None and self.narrows:
+            out = narrow
+        elif task.writes:
             out = logits if inplace and not may_overlap(logits) else buffer_like(logits)
-            out_strides = out.stride()
         found = plan(
             prepare,
             task,
@@ -54,7 +63,7 @@ class Front:
             dim,
             (logits.dtype, logits.stride()),
             (target.dtype, target.stride()),
-            out_strides,
+            None if out is None else out.stride(),
             self.placement(logits, target, out),
         )
         if found is not None:
@@ -74,7 +83,14 @@ class Front:
         if inputs.logits.numel() == 0:
             return reference.loss_forward(inputs, spec, normalizer, stats=stats, log_prob=log_prob)
         per_row = spec.reduction == "none"
-        task = Task(False, per_row, inputs.class_weight is not None, stats, log_prob)
+        task = Task(
+            backward=False,
+            per_row=per_row,
+            class_weight=inputs.class_weight is not None,
+            stats=stats,
+            log_prob=log_prob,
+            temperature=inputs.temperature is not None,
+        )
         (layout, launch), inputs, out = self._planned(
             self.prepare_cross_entropy, task, spec, spec.dim, inputs, False
         )
@@ -95,6 +111,7 @@ class Front:
         divisor: Tensor | None,
         *,
         inplace: bool = False,
+        narrow: Tensor | None = None,
         extra: ExtraGradient | None = None,
     ) -> Tensor:
         if inputs.logits.numel() == 0:
@@ -107,9 +124,10 @@ class Front:
             log_prob=saved is None,
             extra_intercept=extra_intercept is not None,
             extra_slope=extra_slope is not None,
+            temperature=inputs.temperature is not None,
         )
         (_, launch), inputs, grad = self._planned(
-            self.prepare_cross_entropy, task, spec, spec.dim, inputs, inplace
+            self.prepare_cross_entropy, task, spec, spec.dim, inputs, inplace, narrow
         )
         launch(
             Operands(
@@ -145,12 +163,19 @@ class Front:
         upstream: Tensor,
         *,
         inplace: bool = False,
+        narrow: Tensor | None = None,
     ) -> Tensor:
         logits = inputs.logits
         if logits.numel() == 0:
             return torch.empty_like(logits)
         (_, launch), inputs, grad = self._planned(
-            self.prepare_divergence, _DIVERGENCE_BACKWARD, spec, logits.ndim - 1, inputs, inplace
+            self.prepare_divergence,
+            _DIVERGENCE_BACKWARD,
+            spec,
+            logits.ndim - 1,
+            inputs,
+            inplace,
+            narrow,
         )
         launch(Operands(*inputs, grad, saved, upstream))
         return grad

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .contract import LossInputs
 from .tensors.layout import Layout, merged_layout
 
 
@@ -20,6 +21,7 @@ class Task(NamedTuple):
     log_prob: bool = False  # forward writes it, and backward starts from it
     extra_intercept: bool = False  # backward has these parts of an `ExtraGradient`
     extra_slope: bool = False
+    temperature: bool = False
 
     @property
     def writes(self) -> bool:
@@ -43,12 +45,13 @@ class Call(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Every tensor that a loss's kernel may take. The first four are `LossInputs`."""
+    """Every tensor that a loss's kernel may take. The first five are `LossInputs`."""
 
     logits: Tensor
     target: Tensor
     class_weight: Tensor | None
     row_weight: Tensor | None
+    temperature: Tensor | None
     # Which of the rest are there, and which are None, follows from the `Call`.
     out: Any  # the gradient, or log_prob
     saved: Any
@@ -59,6 +62,10 @@ class Operands(NamedTuple):
     normalizer: Any = None
     extra_intercept: Any = None
     extra_slope: Any = None
+
+    @property
+    def inputs(self) -> LossInputs:
+        return LossInputs._make(self[: len(LossInputs._fields)])
 
 
 Launcher = Callable[[Operands], None]

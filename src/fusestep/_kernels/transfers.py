@@ -37,6 +37,8 @@ def taken_from_caller(name: str, tensor: Tensor, device: torch.device) -> Tensor
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """The tensor's present values on the device. The host does not wait for a GPU to take them."""
+    if tensor.device == device:
+        return tensor
     if not tensor.is_cpu or device.type != "cuda":
         return tensor.to(device)
     if torch.compiler.is_compiling():

@@ -104,13 +104,52 @@ def linear_scores(
 ) -> Workload:
     leaves = hidden_and_head(setup.scaled(rows), width, classes, dtype)
     functions = {
-        OURS: lambda x, head, y: _objective(linear_log_probs(x, head, y)),
+        OURS: lambda x, head, y: _objective(linear_log_probs(x, head, y, expect="any")),
         "stock": lambda x, head, y: _stock_scores(F.linear(x, head), y),
     }
     if trl := _trl_function("chunked_logprob", "ChunkedLogProbFunction"):
         options = (1.0, 32768, None, 1.0, ("entropy",))  # as its GRPO trainer passes them
         functions["TRL"] = lambda x, head, y: _objective(trl(x, head, None, y, *options))
     return _on_heads(setup, functions, leaves, torch.randint(classes, leaves[0].shape[:1]))
+
+
+def frozen_scores(
+    setup: Setup, rows: int, width: int, classes: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    """A policy's loss under LoRA: each token has its own advantage, and the head does not learn."""
+    x, head = hidden_and_head(setup.scaled(rows), width, classes, dtype)
+    others = (head.detach(), torch.randint(classes, x.shape[:1]), torch.rand(len(x)))
+
+    def ours(x: Tensor, head: Tensor, y: Tensor, advantages: Tensor) -> Tensor:
+        return -(linear_log_probs(x, head, y).log_prob * advantages).mean()
+
+    def stock(x: Tensor, head: Tensor, y: Tensor, advantages: Tensor) -> Tensor:
+        return (F.cross_entropy(F.linear(x, head).float(), y, reduction="none") * advantages).mean()
+
+    contenders = {OURS: differentiated(ours, [x], *others)}
+    return gemm_bound(contenders | torch_peers(setup, stock, [x], *others), x, head, gradients=1)
+
+
+def labelled_distillation(
+    setup: Setup, rows: int, width: int, classes: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    """The usual recipe: the forward divergence at a temperature, plus the labels' cross-entropy."""
+    leaves = hidden_and_head(setup.scaled(rows), width, classes, dtype)
+    teacher = [t.detach() + torch.randn_like(t) * t.std().item() / 3 for t in leaves]
+    temperature = 2.0
+    mix = (0.5 * temperature**2, 0.5)
+
+    def ours(x: Tensor, w: Tensor, y: Tensor, v: Tensor, labels: Tensor) -> Tensor:
+        return linear_divergence(x, w, y, v, temperature=temperature, target=labels, mix=mix)
+
+    def stock(x: Tensor, w: Tensor, y: Tensor, v: Tensor, labels: Tensor) -> Tensor:
+        logits = F.linear(x, w).float()
+        s, t = ((z / temperature).log_softmax(-1) for z in (logits, F.linear(y, v).float()))
+        soft = F.kl_div(s, t, reduction="batchmean", log_target=True)
+        return mix[0] * soft + mix[1] * F.cross_entropy(logits, labels)
+
+    labels = torch.randint(classes, leaves[0].shape[:1])
+    return _on_heads(setup, {OURS: ours, "stock": stock}, leaves, *teacher, labels)
 
 
 def linear_distillation(
@@ -142,7 +181,7 @@ def top_k(
     }
     if setup.compile:
         contenders[COMPILED] = Contender(partial(torch.compile(_stock_top_k), x, head, k))
-    return gemm_bound(contenders, x, head, gradients=False)
+    return gemm_bound(contenders, x, head, gradients=0)
 
 
 def _stock_top_k_divergence(x: Tensor, head: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ort
-from ..loss import cross_entropy, linear_cross_entropy
+from ..loss import Head, cross_entropy, linear_cross_entropy
 from ..loss.linear.gemms import default_gemm_dtype, multiply
 from .outside import add_outside_peer
 from .timing import OURS, Contender, Workload
@@ -164,14 +164,14 @@ def gemm_bound(
     x: Tensor,
     head: Tensor,
     projections: int = 1,
-    gradients: bool = True,
+    gradients: int = 2,
 ) -> Workload:
-    """The floor is the GEMMs alone: those for the logits, and one for each of two gradients."""
+    """The floor is the GEMMs alone: for the logits, the input's gradient and the head's."""
     x, head = x.detach(), head.detach()
     logits = x @ head.T
     products = [(logits, x, head.T)] * projections
-    if gradients:
-        products += [(torch.zeros_like(x), logits, head), (torch.zeros_like(head), logits.T, x)]
+    backward = [(torch.zeros_like(x), logits, head), (torch.zeros_like(head), logits.T, x)]
+    products += backward[:gradients]
 
     def gemms() -> None:
         for out, a, b in products:
@@ -213,3 +213,22 @@ def linear_loss(
     workload = gemm_bound(contenders, x[y != -100].to(quick), head.to(quick))
     workload.tolerance = 1e-4 if dtype is torch.float32 else 3e-2
     return workload
+
+
+def adapted_loss(
+    setup: Setup, rows: int, width: int, classes: int, rank: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    """LoRA on a frozen head."""
+    x, head = hidden_and_head(setup.scaled(rows), width, classes, dtype)
+    down = (torch.randn(rank, width, dtype=dtype) / width**0.5).requires_grad_()
+    up = (torch.randn(classes, rank, dtype=dtype) / 10).requires_grad_()
+    leaves, others = [x, down, up], (head.detach(), torch.randint(classes, x.shape[:1]))
+
+    def ours(x: Tensor, down: Tensor, up: Tensor, head: Tensor, y: Tensor) -> Tensor:
+        return linear_cross_entropy(torch.cat([x, F.linear(x, down)], -1), Head((head, up)), y)
+
+    def stock(x: Tensor, down: Tensor, up: Tensor, head: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, head).addmm_(F.linear(x, down), up.T), y)
+
+    contenders = {OURS: differentiated(ours, leaves, *others)}
+    return gemm_bound(contenders | torch_peers(setup, stock, leaves, *others), x, head, gradients=1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from .._kernels.transfers import to_device
-from ..loss import cross_entropy, linear_cross_entropy
+from ..loss import Head, cross_entropy, linear_cross_entropy
 from .deferred import Logits, Recorder, missing_logits, replaced
 from .heads import HeadCalls, Site
 from .host_labels import send_to_host
@@ -214,18 +214,20 @@ class Call(Recorder):
             (live,) = (target != options["ignore_index"]).nonzero(as_tuple=True)
             hidden, target = hidden[to_device(live, hidden.device)], target[live]
 
-        def head_loss(hidden: Tensor, weight: Tensor, own_bias: Tensor | None) -> Tensor:
+        def head_loss(hidden: Tensor, weight: Any, own_bias: Tensor | None) -> Tensor:
             bias = summed(own_bias, z.bias)
 
             def loss(target: Tensor, **options: Any) -> Any:
-                options.update(_with_options(z, options).transform())
+                head = Head(weight, bias, **_with_options(z, options).transform())
+                options.pop("logit_scale", None)
+                options.pop("softcap", None)
                 options["gemm_dtype"] = options.get("gemm_dtype") or z.gemm_dtype
-                return linear_cross_entropy(hidden, weight, target, linear_bias=bias, **options)
+                return linear_cross_entropy(hidden, head, target, **options)
 
             return self._measured(loss, target, options, hidden.device)
 
         if z.sharded is None:
-            return head_loss(hidden, z.weight, None)
+            return head_loss(hidden, z.parts, None)
         return z.sharded.run(head_loss, hidden)
 
     def _measured(

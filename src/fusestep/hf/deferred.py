@@ -254,7 +254,7 @@ def _snapshot(value: Any, product: Product) -> Any:
         return tuple(_snapshot(item, product) for item in value)
     if not isinstance(value, Tensor):
         return value
-    is_large = value.is_floating_point() and value.numel() != product.weight.shape[0]
+    is_large = value.is_floating_point() and value.numel() != product.classes
     return value if is_large else value.clone()
 
 

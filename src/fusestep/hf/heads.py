@@ -112,7 +112,7 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, sharded: Any =
     )
     is_watched = sharded is None and not torch.compiler.is_compiling()
     sources = ((weight, version(weight)),) if is_watched else ()
-    return Product(hidden, weight, bias, like, dtype, sharded=sharded, sources=sources)
+    return Product(hidden, (weight,), bias, like, dtype, sharded=sharded, sources=sources)
 
 
 def _as_now(device: str, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -16,7 +16,7 @@ class Product:
     """z = scale * (hidden @ weight.T + bias); or, if there is a cap, cap * tanh(z)."""
 
     hidden: Tensor  # has the logits' shape, with features in place of classes
-    weight: Tensor
+    parts: tuple[Tensor, ...]  # of the weight, side by side
     bias: Tensor | None
     like: Tensor  # empty, with the dtype and device that the model takes the logits to have
     gemm_dtype: torch.dtype | None
@@ -29,9 +29,13 @@ class Product:
     sources: tuple[tuple[Tensor, int | None], ...] = ()
 
     @property
+    def classes(self) -> int:
+        return self.parts[0].shape[0]
+
+    @property
     def shape(self) -> torch.Size:
         sizes = list(self.hidden.shape)
-        sizes[self.axis] = self.weight.shape[0]
+        sizes[self.axis] = self.classes
         return torch.Size(sizes)
 
     def require_unchanged(self) -> None:
@@ -74,7 +78,7 @@ def _plus(z: Product, other: Any) -> Product | None:
         return None
     if isinstance(other, Product):
         return _joined(z, other)
-    classes = z.weight.shape[0]
+    classes = z.classes
     if not isinstance(other, Tensor) or not 0 < other.ndim <= z.hidden.ndim:
         return None
     if other.numel() != classes or other.shape[-1] != classes:
@@ -96,7 +100,7 @@ def _joined(a: Product, b: Product) -> Product | None:
     return replace(
         a,
         hidden=torch.cat([a.hidden, _times(b.hidden, ratio).to(a.hidden)], -1),
-        weight=torch.cat([a.weight, b.weight.to(a.weight)], -1),
+        parts=a.parts + tuple(part.to(a.hidden.device) for part in b.parts),
         bias=summed(a.bias, _times(b.bias, ratio)),
         like=_promoted(a, b.like),
         sources=a.sources + b.sources,
@@ -149,7 +153,8 @@ def _indexed(z: Product, index: Any) -> Product | None:
         return z
     if z.sharded is not None:
         return None
-    return replace(z, weight=z.weight[classes], bias=None if z.bias is None else z.bias[classes])
+    parts = tuple(part[classes] for part in z.parts)
+    return replace(z, parts=parts, bias=None if z.bias is None else z.bias[classes])
 
 
 def _divided(z: Product, divisor: Any) -> Product | None:

@@ -1,7 +1,9 @@
 """The losses: functions, modules and autograd."""
 
+import torch
+
 from .cross_entropy import CrossEntropyLoss, cross_entropy
-from .divergence import divergence, linear_divergence
+from .divergence import Terms, divergence, linear_divergence
 from .head import Head
 from .linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from .log_probs import Scores, linear_log_probs, log_probs
@@ -14,6 +16,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LossStats",
     "Scores",
+    "Terms",
     "TopK",
     "cross_entropy",
     "divergence",
@@ -23,3 +26,6 @@ __all__ = [
     "linear_top_k",
     "log_probs",
 ]
+
+# They are plain records of tensors and numbers, so `torch.load` may build them by default.
+torch.serialization.add_safe_globals([Head, LossStats, Scores, Terms, TopK])

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._dtensor import any_dtensor
-from .arguments import check_floating, checked_tensors, class_axis, computed, loss_spec
-from .entry_points import CROSS_ENTROPY
+from .calls.arguments import check_floating, checked_tensors, class_axis, computed, loss_spec
+from .calls.entry_points import CROSS_ENTROPY
 from .rows.cross_entropy import CrossEntropy
 from .sharded.dtensors import sharded
 from .stats import LossStats, with_stats

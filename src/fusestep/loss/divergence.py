@@ -1,31 +1,34 @@
 """`divergence` and `linear_divergence`."""
 
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from .._dtensor import any_dtensor
 from .._kernels.contract import DivergenceSpec
-from .arguments import (
+from .calls.arguments import (
     check_floating,
-    check_reduction,
-    checked_mask,
-    checked_normalizer,
+    checked_expectation,
     checked_share,
     checked_temperature,
     class_axis,
     computed,
-    tempered,
 )
-from .entry_points import DIVERGENCE, TOP_K_DIVERGENCE
-from .head import Head, blank_logits, check_gemm_options, checked_head
-from .linear.driver import chunked
-from .linear.gemms import default_gemm_dtype
-from .rows.divergence import Divergence
-from .rows.top_k import TopKDivergence
+from .calls.distillation import Distillation, Settings, check_pair, refuse_dtensors
+from .head import Head, checked_head, checked_options
+from .linear.operands import LinearTensors, blank_logits, constant, detached, listed
 from .sharded.gathering import gathered_for
-from .top_k import TopK, checked_top_k
+from .top_k import TopK
+
+
+class Terms(NamedTuple):
+    """The two terms of a divergence with a `target`, for logging.
+
+    Each is detached, lacks its weight in `mix`, and is reduced as the loss is.
+    """
+
+    divergence: Tensor
+    cross_entropy: Tensor
 
 
 class _Options(TypedDict, total=False):
@@ -37,63 +40,22 @@ class _Options(TypedDict, total=False):
     reduction: str
     normalizer: float | Tensor | None
     tail: bool
+    target: Tensor | None
+    mix: tuple[float, float]
 
 
 class _LinearOptions(_Options, total=False):
+    expect: str | None
     max_scratch_bytes: int | None
     gemm_dtype: torch.dtype | None
 
 
-def _check_pair(logits: Tensor, teacher: Tensor) -> None:
-    check_floating("teacher_input", teacher, logits.device)
-    if teacher.ndim != logits.ndim or teacher.shape[:-1] != logits.shape[:-1]:
-        raise ValueError(
-            f"input has the rows {list(logits.shape[:-1])} and teacher_input "
-            f"{list(teacher.shape[:-1])}: expected the same"
-        )
-    if teacher.shape[-1] != logits.shape[-1]:
-        raise ValueError(
-            f"the student has {logits.shape[-1]} classes and the teacher {teacher.shape[-1]}: "
-            "expected one vocabulary. If the larger is only padded, slice the padding off"
-        )
-
-
-def _checked_reduction(reduction: str, normalizer: Any, logits: Tensor) -> Tensor | None:
-    check_reduction(reduction)
-    return None if normalizer is None else checked_normalizer(normalizer, reduction, logits)
-
-
-def _constant(tensor: Any) -> Any:
-    """Of the teacher's. Autograd cannot save one that was made in inference mode."""
-    if tensor is None:
-        return None
-    unsavable = (
-        torch.is_grad_enabled() and not torch.compiler.is_compiling() and tensor.is_inference()
-    )
-    return tensor.clone() if unsavable else tensor.detach()
-
-
-def _refuse_dtensors(*tensors: Any) -> None:
-    if any_dtensor(*tensors):
-        raise NotImplementedError(
-            "a divergence takes no DTensor but a head: take this rank's rows with .to_local(), "
-            "or gather sharded classes with .full_tensor()"
-        )
-
-
-def _to_top_k(
-    logits: Tensor, top_k: TopK, spec: DivergenceSpec, mask: Tensor | None, options: tuple[Any, ...]
-) -> tuple[TopKDivergence, list[Tensor]]:
-    """The row loss, with its `options`; and the teacher's tensors. `mask` has been checked."""
-    _refuse_dtensors(*top_k)
-    student_only = DivergenceSpec(spec.beta, student=tempered(spec.student, spec.temperature))
-    teacher = checked_top_k(top_k, logits, mask)
-    return TopKDivergence(student_only, *options), list(map(_constant, teacher))
-
-
-def _require_tail(tail: bool) -> None:
-    if not tail:
-        raise ValueError("tail is False, but the teacher has every class: expected a TopK")
+def _results(call: Distillation, outputs: list[Tensor]) -> Any:
+    loss, entropy, *terms = outputs
+    results: list[Any] = [loss, entropy] if call.settings.return_entropy else [loss]
+    if call.settings.return_terms:
+        results.append(Terms(*map(call.reduced, terms)))
+    return tuple(results) if len(results) > 1 else loss
 
 
 @overload
@@ -121,9 +83,10 @@ def divergence(
     input: Tensor,
     teacher_input: Tensor | TopK,
     *,
-    return_entropy: bool,
+    return_entropy: bool = False,
+    return_terms: bool = False,
     **options: Unpack[_Options],
-) -> Tensor | tuple[Tensor, Tensor]: ...
+) -> Any: ...
 
 
 def divergence(
@@ -137,7 +100,10 @@ def divergence(
     normalizer: float | Tensor | None = None,
     return_entropy: bool = False,
     tail: bool = True,
-) -> Tensor | tuple[Tensor, Tensor]:
+    target: Tensor | None = None,
+    mix: tuple[float, float] = (1.0, 1.0),
+    return_terms: bool = False,
+) -> Any:
     """How far a student's distribution S is from a teacher's T, each softmax(logits / temperature).
 
         beta = 0:   KL(T, S)                beta = 1:   KL(S, T)
@@ -152,15 +118,22 @@ def divergence(
             is taken as given, so that `temperature` is the student's alone.
         beta: 0 to 1.
         temperature: Above 0.
-        mask: (...), true for the rows that count. The others are 0, whatever they hold.
+        mask: (...), true for the rows that count. The others are 0, whatever they hold. Nor does a
+            row count in which a `TopK` lists no class.
         reduction: "mean", "sum" or "none". The mean is over the rows that count; 0 if none does.
         normalizer: Replaces the mean's divisor, as for a batch split into micro-batches.
         return_entropy: Also return each row's entropy of S, detached; 0 in masked rows.
         tail: For a `TopK`. If true, all other classes count as one more, on both sides. If false,
-            both sides are renormalised over the K.
+            both sides are renormalised over the K, so the teacher's may be logits.
+        target: Hard labels, (...). A row is then mix[0] times its divergence, plus mix[1] times the
+            cross-entropy of the student's logits without the `temperature`. That is 0 for a label
+            of -100, whose row still counts.
+        mix: Two numbers, at least 0.
+        return_terms: With a `target`, also return the two `Terms`.
 
     Returns:
-        The loss, in float32 (float64 for float64); or `(loss, entropy)` with `return_entropy`.
+        The loss, in float32 (float64 for float64); or a tuple of that, and whichever of the
+        entropy and the terms were asked for.
 
     Examples:
         >>> student, teacher = torch.tensor([[0.0, 0.0]]), torch.tensor([[0.0, -torch.inf]])
@@ -171,23 +144,18 @@ def divergence(
     if not isinstance(teacher_input, TopK):
         teacher_input = computed(teacher_input, "fusestep.divergence")
     check_floating("input", input)
-    _refuse_dtensors(input, teacher_input, mask, normalizer)
+    refuse_dtensors(input, mask, normalizer, target)
     class_axis(-1, input.ndim)
-    if not isinstance(teacher_input, TopK):
-        _require_tail(tail)
-        _check_pair(input, teacher_input)
-        if teacher_input.dtype is torch.float64:
-            input = input.double()
     spec = DivergenceSpec(checked_share("beta", beta), checked_temperature(temperature))
-    others = checked_mask(mask, input, False), _checked_reduction(reduction, normalizer, input)
-    if isinstance(teacher_input, TopK):
-        options = reduction, bool(tail), bool(return_entropy)
-        row_loss, teacher = _to_top_k(input, teacher_input, spec, others[0], options)
-        loss, entropy = TOP_K_DIVERGENCE.on_logits(row_loss, (input, *teacher, *others))
-    else:
-        tensors = (input, _constant(teacher_input), *others)
-        loss, entropy = DIVERGENCE.on_logits(Divergence(spec, reduction), tensors)
-    return (loss, entropy) if return_entropy else loss
+    settings = Settings(spec, reduction, tail, mix, return_entropy, return_terms)
+    teacher: Any = teacher_input
+    if not isinstance(teacher, TopK):
+        refuse_dtensors(teacher)
+        check_pair(input, teacher)
+        input = input.double() if teacher.dtype is torch.float64 else input
+        teacher = constant(teacher)
+    call = Distillation(input, teacher, settings, mask, normalizer, target, may_be_on_host=False)
+    return _results(call, call.entry_points.on_logits(call.loss, call.tensors))
 
 
 @overload
@@ -221,9 +189,10 @@ def linear_divergence(
     teacher_input: Tensor | TopK,
     teacher_head: Head | Tensor | None = None,
     *,
-    return_entropy: bool,
+    return_entropy: bool = False,
+    return_terms: bool = False,
     **options: Unpack[_LinearOptions],
-) -> Tensor | tuple[Tensor, Tensor]: ...
+) -> Any: ...
 
 
 def linear_divergence(
@@ -239,13 +208,18 @@ def linear_divergence(
     normalizer: float | Tensor | None = None,
     return_entropy: bool = False,
     tail: bool = True,
+    target: Tensor | None = None,
+    mix: tuple[float, float] = (1.0, 1.0),
+    return_terms: bool = False,
+    expect: str | None = None,
     max_scratch_bytes: int | None = None,
     gemm_dtype: torch.dtype | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """`divergence` of two heads' logits, which never exist whole. Masked rows cost nothing.
 
-    A mean or a sum takes four GEMMs, all in forward; "none" takes six. With a `TopK`, they take
-    three and four. Options not listed here are `divergence`'s.
+    A mean or a sum takes four GEMMs, all in forward, and "none" takes six. With a `TopK` they take
+    three and four. With a frozen head, any takes three, or two with a `TopK`. A `target` adds none.
+    Options not listed here are `divergence`'s.
 
     Args:
         input: The student's hidden states, (..., features).
@@ -253,6 +227,7 @@ def linear_divergence(
         teacher_input: The teacher's, (..., its own features). Or a `TopK`, with no head.
         teacher_head: With as many classes as `head`.
         mask: With input on a GPU it may stay on the CPU; only then can rows be skipped there.
+        expect: As in `linear_log_probs`, for "none". With "sum" it takes the GEMMs of a sum.
         max_scratch_bytes: As in `linear_cross_entropy`, for both heads together.
         gemm_dtype: As in `linear_cross_entropy`. None is the wider of the two heads' defaults.
 
@@ -261,35 +236,29 @@ def linear_divergence(
         >>> linear_divergence(hidden, weight, torch.ones(3, 1), torch.tensor([[0.0], [2.0]]))
         tensor(0.3278)
     """
-    head, whole_teacher_head = gathered_for(input, head, teacher_head)
-    student, transform = checked_head(head, input)
-    check_gemm_options(max_scratch_bytes, gemm_dtype)
-    spec = DivergenceSpec(checked_share("beta", beta), checked_temperature(temperature), transform)
-    dtype = default_gemm_dtype(input.dtype, student[1].dtype, input.device)
-    teacher: Any = ()
     if isinstance(teacher_input, TopK) != (teacher_head is None):
         raise TypeError(
             "expected the teacher as teacher_input and teacher_head, or as a TopK alone"
         )
+    head, whole_teacher_head = gathered_for(input, head, teacher_head)
+    student, transform = checked_head(head, input)
+    spec = DivergenceSpec(checked_share("beta", beta), checked_temperature(temperature), transform)
+    heads = [student]
     if not isinstance(teacher_input, TopK):
-        _require_tail(tail)
-        teacher, teacher_transform = checked_head(whole_teacher_head, teacher_input, "teacher_")
-        x, weight, _ = teacher
-        dtype = torch.promote_types(dtype, default_gemm_dtype(x.dtype, weight.dtype, x.device))
-    _refuse_dtensors(*student, *teacher, mask, normalizer)
-    dtype = gemm_dtype or dtype
-    logits = blank_logits(input, student[1], dtype)
-    others = checked_mask(mask, logits, True), _checked_reduction(reduction, normalizer, logits)
-
-    row_loss: Divergence
-    if isinstance(teacher_input, TopK):
-        options = reduction, bool(tail), bool(return_entropy)
-        row_loss, teacher = _to_top_k(logits, teacher_input, spec, others[0], options)
-        run = TOP_K_DIVERGENCE.on_heads
-    else:
-        _check_pair(logits, blank_logits(teacher_input, teacher[1], dtype))
-        row_loss = Divergence(spec._replace(teacher=teacher_transform), reduction)
-        run, teacher = DIVERGENCE.on_heads, map(_constant, teacher)
-    tensors = (*student, *teacher, *others)
-    loss, entropy = run(chunked(row_loss, tensors, dtype, max_scratch_bytes), tensors)
-    return (loss, entropy) if return_entropy else loss
+        operands, transform = checked_head(whole_teacher_head, teacher_input, "teacher_")
+        heads.append(detached(operands))
+        spec = spec._replace(teacher=transform)
+    refuse_dtensors(
+        *(tensor for each in heads for tensor in listed(each)), mask, normalizer, target
+    )
+    options = checked_options(heads, max_scratch_bytes, gemm_dtype)
+    logits = blank_logits(student, options.dtype)
+    teacher: Any = teacher_input
+    if not isinstance(teacher, TopK):
+        teacher = blank_logits(heads[1], options.dtype)
+        check_pair(logits, teacher)
+    settings = Settings(spec, reduction, tail, mix, return_entropy, return_terms)
+    call = Distillation(logits, teacher, settings, mask, normalizer, target, may_be_on_host=True)
+    tensors = LinearTensors(heads, call.tensors[len(heads) :])
+    outputs = call.entry_points.on_heads(call.loss, tensors, options, checked_expectation(expect))
+    return _results(call, outputs)

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._dtensor import is_dtensor
-from .arguments import checked_tensors, loss_spec
+from .calls.arguments import check_tensor, checked_tensors, loss_spec
+from .calls.entry_points import CROSS_ENTROPY
 from .cross_entropy import SharedOptions, call_options, cross_entropy
-from .entry_points import CROSS_ENTROPY
-from .head import Head, blank_logits, check_gemm_options, check_operands
-from .linear.driver import chunked
-from .linear.gemms import default_gemm_dtype
+from .head import Head, check_gemm_options, checked_operands, checked_options
+from .linear.operands import LinearTensors, blank_logits
 from .rows.cross_entropy import CrossEntropy
 from .sharded.dtensors import sharded_linear
 from .sharded.gathering import gathered_for
@@ -105,18 +104,17 @@ def linear_cross_entropy(
         tensor(2.3026)
     """
     head = _one_head(linear_weight, linear_bias, logit_scale, softcap)
-    linear_weight, linear_bias, logit_scale, softcap = head
-    linear_weight, linear_bias, target, weight, sample_weight, normalizer = gathered_for(
-        input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
+    head, target, weight, sample_weight, normalizer = gathered_for(
+        input, head, target, weight, sample_weight, normalizer
     )
-    check_operands(input, linear_weight, linear_bias, ("input", "linear_weight", "linear_bias"))
-    check_gemm_options(max_scratch_bytes, gemm_dtype)
+    logit_scale, softcap = head.logit_scale, head.softcap
+    operands = checked_operands(input, head, ("input", "linear_weight", "linear_bias"))
+    options = checked_options([operands], max_scratch_bytes, gemm_dtype)
     ignore_index = -100 if ignore_index is None else ignore_index
     axis = input.ndim - 1
-    dtype = gemm_dtype or default_gemm_dtype(input.dtype, linear_weight.dtype, input.device)
-    if linear_weight.ndim > 2:
+    if operands.parts[0].ndim > 2:
         return cross_entropy(
-            _whole_logits(input, linear_weight, linear_bias, dtype),
+            _whole_logits(input, operands.parts[0], operands.bias, options.dtype),
             target,
             weight,
             dim=axis,
@@ -132,17 +130,17 @@ def linear_cross_entropy(
         )
 
     spec = loss_spec(axis, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    logits = blank_logits(input, linear_weight, dtype)
+    logits = blank_logits(operands, options.dtype)
     host_labels = isinstance(target, Tensor) and target.is_cpu and not target.is_floating_point()
     others = checked_tensors(logits, spec, target, weight, sample_weight, normalizer, host_labels)
-    tensors = (input, linear_weight, linear_bias, *others)
-    loss = chunked(CrossEntropy(spec, bool(return_stats)), tensors, dtype, max_scratch_bytes)
     run = sharded_linear if is_dtensor(input) else CROSS_ENTROPY.on_heads
-    return with_stats(run(loss, tensors))
+    loss = CrossEntropy(spec, bool(return_stats))
+    return with_stats(run(loss, LinearTensors([operands], others), options))
 
 
 def _one_head(given: Tensor | Head, bias: Any, logit_scale: Any, softcap: Any) -> Head:
     if not isinstance(given, Head):
+        check_tensor("linear_weight", given)
         return Head(given, bias, logit_scale, softcap)
     if bias is not None or softcap is not None or logit_scale != 1:
         raise ValueError(

@@ -12,28 +12,28 @@ from .._dtensor import any_dtensor, is_dtensor
 from .._kernels.contract import LogitTransform, LossSpec, working_dtype
 from .._kernels.labels import require
 from .._kernels.transfers import taken_from_caller, to_device
-from .arguments import (
+from .autograd.base import Tensors
+from .calls.arguments import (
     LABEL_DTYPES,
+    broadcasts_to_rows,
     check_floating,
+    checked_expectation,
     checked_ignore_index,
     checked_temperature,
     class_axis,
     computed,
     tempered,
 )
-from .base import Tensors
-from .class_lists import checked_classes
-from .entry_points import GATHERED, SCORES, TEMPERED_SCORES, EntryPoints
-from .head import Head, blank_logits, check_gemm_options, checked_head
-from .linear.driver import chunked
-from .linear.gemms import default_gemm_dtype
+from .calls.class_lists import checked_classes
+from .calls.entry_points import SCORES, SUPPORTED_SCORES, EntryPoints
+from .calls.support import Support
+from .head import Head, checked_head, checked_options
+from .linear.operands import LinearTensors, blank_logits
 from .rows.base import RowLoss
-from .rows.gathered import Gathered
-from .rows.scores import TokenScores
-from .rows.tempered import TemperedScores
+from .rows.scores import ScoreTensors, TokenScores
+from .rows.supported import Supported
 from .sharded.dtensors import sharded, sharded_linear
 from .sharded.gathering import gathered_for
-from .support import Support
 
 
 class Scores(NamedTuple):
@@ -74,35 +74,39 @@ class _Call:
         moments: bool,
         may_be_on_host: bool,
     ) -> None:
-        dim, is_number = class_axis(-1, logits.ndim), _is_number(temperature)
-        target, self.ids, support = (
+        dim = class_axis(-1, logits.ndim)
+        target, ids, support = (
             None if value is None else checked_classes(name, value, logits, may_be_on_host)
             for name, value in classes.items()
         )
-        self.has_target, ignore_index = target is not None, checked_ignore_index(ignore_index)
+        ignore_index = checked_ignore_index(ignore_index)
+        self.has_target = target is not None
+        is_number = _is_number(temperature)
         scale, softcap = tempered(transform, temperature if is_number else 1)  # type: ignore[arg-type]
-        spec = LossSpec(dim, "none", ignore_index, logit_scale=scale, softcap=softcap)
+        ignored = ignore_index if self.has_target else -100
+        spec = LossSpec(dim, "none", ignored, logit_scale=scale, softcap=softcap)
         self.support = None if support is None else Support(support, target, logits, spec)
         if target is None:  # the kernels want one, and any class will do
-            like = logits if self.ids is None else self.ids
+            like = logits if ids is None else ids
             target = like.new_zeros(logits.shape[:-1], dtype=torch.int64)
-            spec = spec._replace(ignore_index=-100)
-        live = target != spec.ignore_index if self.support is None else self.support.live
-        self.temperature = None if is_number else _temperature_of_rows(temperature, logits, live)
-        kind = TokenScores if is_number else TemperedScores
-        self.loss, self.target = kind(spec, self.ids is not None, bool(moments)), target
+        temperatures = None
+        if not is_number:
+            live = target != ignored if self.support is None else self.support.live
+            temperatures = _temperature_of_rows(temperature, logits, live)
+        self.loss = TokenScores(spec, ids is not None, bool(moments))
+        self.tensors = ScoreTensors(logits, target, ids, temperatures)
 
     def scores(self, run: Callable[[EntryPoints, RowLoss, Tensors], list[Tensor]]) -> Scores:
-        """`run` takes a row loss, and those of its tensors that follow the logits."""
+        """`run` takes a row loss and its tensors."""
         fields: list[Any]
-        if self.support is not None:
-            (few,) = run(GATHERED, Gathered(), (self.support.ids, self.support.live))
-            fields = self.support.scores(few, self.loss, self.ids, self.temperature)
-        elif self.temperature is not None:
-            fields = run(TEMPERED_SCORES, self.loss, (self.target, self.ids, self.temperature))
+        if self.support is None:
+            fields = run(SCORES, self.loss, self.tensors)
         else:
-            fields = run(SCORES, self.loss, (self.target, self.ids))
-        if self.ids is None:
+            outputs = run(
+                SUPPORTED_SCORES, Supported(self.loss), self.support.tensors(self.tensors)
+            )
+            fields = self.support.scores(self.loss, self.tensors, outputs)
+        if not self.loss.selects:
             fields = [*fields[:3], None, *fields[3:]]
         return Scores(*fields if self.has_target else [None, *fields[1:]])
 
@@ -136,11 +140,10 @@ def _temperature_of_rows(temperature: Any, logits: Tensor, live: Any) -> Tensor:
         temperature = temperature.reshape(())
     if temperature.ndim == logits.ndim and temperature.shape[-1] == 1:
         temperature = temperature.squeeze(-1)  # It has the shape that would divide the logits.
-    sizes = zip(reversed(temperature.shape), reversed(rows), strict=False)
-    if temperature.ndim > len(rows) or any(own not in (1, size) for own, size in sizes):
+    if not broadcasts_to_rows(temperature.shape, rows):
         raise ValueError(
             f"temperature has shape {list(shape)}: expected one that broadcasts to the rows, "
-            f"{list(rows)}"
+            f"{list(rows)}, with an axis for each of theirs. One for each sequence is (batch, 1)"
         )
     temperature = taken_from_caller("temperature", temperature, logits.device)
     temperature = to_device(temperature.to(working_dtype(logits.dtype)), logits.device)
@@ -168,10 +171,11 @@ def log_probs(
         input: Logits, (..., classes), with any strides: float32, float64, bfloat16 or float16.
         target: Integer labels, (...). Without them, every row counts.
         ignore_index: Rows with this label score 0 and have gradient 0, whatever they hold.
-        temperature: Above 0. A tensor broadcasts over the rows.
+        temperature: Above 0. A tensor has the rows' axes, any of which may have size 1.
         ids: (..., K) more classes to score, padded with -1. A class may come twice.
-        support: (..., K) classes that a sampler kept, padded with -1, each once. Every score is
-            then that of the softmax over those alone, which must include the target.
+        support: (..., K) classes that a sampler kept, padded with -1. Every score is then that of
+            the softmax over those alone, which must include the target. A repeated class counts
+            once. A token whose support is all padding is scored over every class.
         moments: Also give `mean_logit` and `log_sum_squares`, for one more read.
 
     Examples:
@@ -187,8 +191,8 @@ def log_probs(
     if is_sharded := any_dtensor(input, target, ids, support, temperature):
         temperature = _shardable_temperature(target, temperature, support)
 
-    def run(entry_points: EntryPoints, loss: Any, others: Tensors) -> list[Tensor]:
-        return (sharded if is_sharded else entry_points.on_logits)(loss, (input, *others), False)
+    def run(entry_points: EntryPoints, loss: Any, tensors: Tensors) -> list[Tensor]:
+        return (sharded if is_sharded else entry_points.on_logits)(loss, tensors)
 
     classes = {"target": target, "ids": ids, "support": support}
     call = _Call(input, LogitTransform(), classes, ignore_index, temperature, moments, False)
@@ -205,18 +209,24 @@ def linear_log_probs(
     ids: Tensor | None = None,
     support: Tensor | None = None,
     moments: bool = False,
+    expect: str | None = None,
     max_scratch_bytes: int | None = None,
     gemm_dtype: torch.dtype | None = None,
 ) -> Scores:
     """`log_probs` of a head's logits, which never exist whole. Ignored rows cost nothing.
 
-    Forward takes one GEMM, and backward three. Options not listed here are `log_probs`'s.
+    With backward it takes four GEMMs; three if `max_scratch_bytes` holds the logits; and two if the
+    head is frozen. Options not listed here are `log_probs`'s.
 
     Args:
         input: (..., features).
         head: A `Head`, or a weight (classes, features).
         target: Integer labels, (...). With input on a GPU they may stay on the CPU; only then can
             ignored rows be skipped there.
+        expect: The gradient that forward prepares for. It changes only the speed. "rows" is any
+            gradient of `log_prob`; "sum" is that of its sum or mean, which saves a trained head a
+            GEMM; "any" is for other scores too. None is "rows"; or "any", without a `target`, or
+            with `ids` or a `support`.
         max_scratch_bytes: As in `linear_cross_entropy`.
         gemm_dtype: As in `linear_cross_entropy`.
 
@@ -229,16 +239,18 @@ def linear_log_probs(
         input, head, target, ids, support, temperature
     )
     operands, transform = checked_head(head, input)
-    check_gemm_options(max_scratch_bytes, gemm_dtype)
-    dtype = gemm_dtype or default_gemm_dtype(input.dtype, operands[1].dtype, input.device)
+    options = checked_options([operands], max_scratch_bytes, gemm_dtype)
+    is_plain = target is not None and ids is None and support is None
+    expected = checked_expectation(expect, "rows" if is_plain else "any")
+    if support is not None:  # Its scores are worked out afterwards, from the first output.
+        expected = "any"
     if is_sharded := is_dtensor(input):
         temperature = _shardable_temperature(target, temperature, support)
 
-    def run(entry_points: EntryPoints, row_loss: RowLoss, others: Tensors) -> list[Tensor]:
-        tensors = (*operands, *others)
-        loss = chunked(row_loss, tensors, dtype, max_scratch_bytes)
-        return (sharded_linear if is_sharded else entry_points.on_heads)(loss, tensors)
+    def run(entry_points: EntryPoints, loss: Any, tensors: Tensors) -> list[Tensor]:
+        on_heads = sharded_linear if is_sharded else entry_points.on_heads
+        return on_heads(loss, LinearTensors([operands], tensors[1:]), options, expected)
 
-    logits = blank_logits(input, operands[1], dtype)
+    logits = blank_logits(operands, options.dtype)
     classes = {"target": target, "ids": ids, "support": support}
     return _Call(logits, transform, classes, ignore_index, temperature, moments, True).scores(run)

@@ -1,34 +1,31 @@
 """`TopK` and `linear_top_k`."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dtensor import any_dtensor
-from .._kernels.labels import require
 from .._kernels.transfers import to_device
-from .arguments import check_floating, checked_mask, tempered
-from .class_lists import checked_classes, sorted_set
-from .entry_points import TOP_K
-from .head import Head, blank_logits, check_gemm_options, checked_head
-from .linear.driver import chunked
-from .linear.gemms import default_gemm_dtype
+from .calls.arguments import checked_mask, tempered
+from .calls.entry_points import TOP_K
+from .calls.server_rows import stacked_rows
+from .calls.stored_teacher import from_numpy
+from .head import Head, checked_head, checked_options
+from .linear.operands import LinearTensors, blank_logits, detached
 from .rows.top_k import TopClasses
 from .sharded.gathering import gathered_for
-
-# Log-probabilities that were worked out in bfloat16 can sum to a few per cent over 1.
-MOST_MASS = 1.05
 
 
 class TopK(NamedTuple):
     """Some of a teacher's classes in each row, as a server returns them or a file holds them.
 
     Attributes:
-        ids: (..., K) integers, each at most once in a row, and padded with -1.
+        ids: (..., K) integers, with -1 as padding anywhere. A repeated class counts once.
         log_probs: (..., K), normalised over the teacher's whole vocabulary. Those at padding are
-            not used.
+            not used. Either may be a NumPy array.
 
     Examples:
         >>> import fusestep
@@ -40,23 +37,30 @@ class TopK(NamedTuple):
     ids: Tensor
     log_probs: Tensor
 
+    @staticmethod
+    def from_rows(rows: Sequence[Any]) -> "TopK":
+        """From what a server returns. It shifts nothing, and gives float32 on the CPU.
 
-def checked_top_k(top_k: TopK, logits: Tensor, mask: Tensor | None) -> TopK:
-    """Rows outside the mask may hold anything."""
-    ids, log_probs = checked_classes("the TopK's ids", top_k.ids, logits, False), top_k.log_probs
-    check_floating("the TopK's log_probs", log_probs, logits.device)
-    if log_probs.shape != ids.shape:
-        raise ValueError(
-            f"the TopK's log_probs have shape {list(log_probs.shape)}: expected that of its ids, "
-            f"{list(ids.shape)}"
-        )
-    live = None if mask is None else to_device(mask, ids.device)
-    sorted_set("the TopK's ids", ids, live, logits.shape[-1])
-    listed = ids >= 0 if live is None else (ids >= 0) & live.unsqueeze(-1)
-    mass = log_probs.detach().float().where(listed, -math.inf).exp().sum(-1)
-    problem = "is not 1 or less: expected log-probabilities, and not logits or probabilities"
-    require(mass <= MOST_MASS, ValueError, "the sum of exp(log_probs)", mass, problem)
-    return TopK(ids, log_probs)
+        Args:
+            rows: Nested in lists of even lengths. Each maps an id to a log-probability, or to
+                something with a `logprob`. None is a row of padding.
+
+        Examples:
+            >>> TopK.from_rows([None, {7: -0.5, 2: -1.0}, {4: 0.0}]).ids.tolist()
+            [[-1, -1], [7, 2], [4, -1]]
+        """
+        return TopK(*stacked_rows(rows))
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "TopK":
+        """The same on that device, in the same dtypes."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"device is {device}: expected a device, since the ids stay integers")
+        moved = (from_numpy(field).to(device, non_blocking=non_blocking) for field in self)
+        return TopK(*moved)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`torch.load` takes no NumPy array by default."""
+        return TopK, tuple(map(from_numpy, self))
 
 
 def linear_top_k(
@@ -88,22 +92,18 @@ def linear_top_k(
         TopK(ids=tensor([[1, 2]]), log_probs=tensor([[-0.4076, -1.4076]]))
     """
     (head,) = gathered_for(input, head)
-    (input, weight, bias), transform = checked_head(head, input)
+    operands, transform = checked_head(head, input)
     if any_dtensor(input, mask):
         raise NotImplementedError("linear_top_k takes no DTensor but a head: use .to_local()")
-    if isinstance(k, bool) or not hasattr(k, "__index__") or not 1 <= k <= weight.shape[0]:
-        raise ValueError(
-            f"k is {k!r}: expected a whole number from 1 to {weight.shape[0]}, the classes"
-        )
-    check_gemm_options(max_scratch_bytes, gemm_dtype)
-    dtype = gemm_dtype or default_gemm_dtype(input.dtype, weight.dtype, input.device)
-    mask = checked_mask(mask, blank_logits(input, weight, dtype), True)
-    tensors = (input.detach(), weight.detach(), None if bias is None else bias.detach(), mask)
+    classes = operands.parts[0].shape[0]
+    if isinstance(k, bool) or not hasattr(k, "__index__") or not 1 <= k <= classes:
+        raise ValueError(f"k is {k!r}: expected a whole number from 1 to {classes}, the classes")
+    options = checked_options([operands], max_scratch_bytes, gemm_dtype)
+    mask = checked_mask(mask, blank_logits(operands, options.dtype), may_be_on_host=True)
     row_loss = TopClasses(tempered(transform, temperature), int(k))
     with torch.no_grad():
-        log_probs, ids = TOP_K.on_heads(
-            chunked(row_loss, tensors, dtype, max_scratch_bytes), tensors
-        )
+        tensors = LinearTensors([detached(operands)], [mask])
+        log_probs, ids = TOP_K.on_heads(row_loss, tensors, options)
     if mask is None:
         return TopK(ids, log_probs)
     live = to_device(mask, ids.device).unsqueeze(-1)

@@ -12,7 +12,7 @@ from .._kernels import backend_for
 from .._kernels.contract import LossInputs, LossSpec, working_dtype
 from .._kernels.tensors.loss_inputs import kernel_inputs
 from .._kernels.tensors.memory import readable
-from ..loss.arguments import check_floating, check_reduction, check_tensor, checked_weight
+from ..loss.calls.arguments import check_floating, check_reduction, check_tensor, checked_weight
 from ..loss.rows.weights import mean_divisor
 from .arrays import Array, as_scalar, as_tensor, same_kind
 
@@ -50,7 +50,7 @@ def _problem(
     row_weight = None if weight is None else as_tensor("weight", weight)
     row_weight = checked_weight("weight", row_weight, rows, "row", logits)
     spec = LossSpec(logits.ndim - 1, reduction, unit_mass=True)
-    return kernel_inputs((logits, target, None, row_weight), spec), spec
+    return kernel_inputs(LossInputs(logits, target, None, row_weight), spec), spec
 
 
 def _forward(
@@ -166,7 +166,7 @@ def _class_weighted_problem(
     class_weight = None if weights is None else as_tensor("weights", weights)
     class_weight = checked_weight("weights", class_weight, logits.shape[1:2], "class", logits)
     spec = LossSpec(1, reduction, ignore_index)
-    inputs = kernel_inputs((logits, target, class_weight, None), spec)
+    inputs = kernel_inputs(LossInputs(logits, target, class_weight, None), spec)
     divisor = _divisor(inputs, spec)
     return inputs, spec, None if divisor is None else divisor + (divisor == 0)
 

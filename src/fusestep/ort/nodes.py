@@ -12,7 +12,7 @@ import onnx
 from onnx.reference.op_run import OpRun
 from torch import Tensor
 
-from ..loss.arguments import check_reduction
+from ..loss.calls.arguments import check_reduction
 from .arrays import as_numpy, as_tensor, require_writable
 from .files import ArtifactError
 from .operators import Operator

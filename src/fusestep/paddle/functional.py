@@ -15,8 +15,8 @@ from .._kernels.contract import (
 )
 from .._kernels.labels import assert_on_device, asserts_on_device, bad_labels, label_error
 from .._kernels.reference.sums import sum_all
-from ..loss.arguments import check_tensor
-from ..loss.entry_points import CROSS_ENTROPY
+from ..loss.calls.arguments import check_tensor
+from ..loss.calls.entry_points import CROSS_ENTROPY
 from ..loss.rows.cross_entropy import CrossEntropy
 from ..loss.rows.weights import label_weights, live_rows, reduced
 from .options import CPU_FLOOR, LOG_OF_ZERO, Options

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..loss.arguments import check_tensor
+from ..loss.calls.arguments import check_tensor
 from .functional import cross_entropy
 from .options import Options
 

@@ -3,7 +3,7 @@
 from numbers import Integral, Real
 from typing import NamedTuple
 
-from ..loss.arguments import check_reduction
+from ..loss.calls.arguments import check_reduction
 
 CPU_FLOOR = -64.0  # of logit - max(logits); the GPU kernels have none
 LOG_OF_ZERO = -1e20

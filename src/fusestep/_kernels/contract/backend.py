@@ -35,12 +35,14 @@ class Backend(Protocol):
         divisor: Tensor | None,
         *,
         inplace: bool = False,
+        narrow: Tensor | None = None,
         extra: ExtraGradient | None = None,
     ) -> Tensor:
         """The gradient of the logits. Without `saved`, `inputs.logits` holds L itself.
 
         `upstream` is contiguous, in the working dtype, and has one element or one a row.
         `inplace` allows the result to overwrite the logits, if they do not overlap themselves.
+        `narrow` is 16-bit memory of their shape. A back end may round the result into that instead.
         """
 
     def divergence_forward(self, inputs: LossInputs, spec: DivergenceSpec) -> DivergenceOutputs:
@@ -54,6 +56,7 @@ class Backend(Protocol):
         upstream: Tensor,
         *,
         inplace: bool = False,
+        narrow: Tensor | None = None,
     ) -> Tensor:
         """The gradient of the student's logits. `upstream` has one element a row."""
 

@@ -2,7 +2,7 @@
 
 With t the target (an index is a one-hot row), c the class weight and r the row weight:
 
-    z = softcap * tanh(logit_scale * x / softcap)
+    z = softcap * tanh(logit_scale * x / softcap) / temperature
     L = log_softmax(max(z - max(z), floor))          p = exp(L)
     q = c * (target_scale * t + smoothing / classes) m = 1 if unit_mass else sum(q)
     row loss = r * (-sum(q * L) + z_loss * logsumexp(z)^2)
@@ -53,6 +53,7 @@ class LossInputs(NamedTuple):
     target: Tensor  # contiguous int64, one a row; or floating, with the logits' shape
     class_weight: Tensor | None = None  # working dtype
     row_weight: Tensor | None = None  # working dtype
+    temperature: Tensor | None = None  # working dtype, one a row, above 0
 
 
 class LossOutputs(NamedTuple):

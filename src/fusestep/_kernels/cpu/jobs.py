@@ -24,6 +24,7 @@ class LossVariant(NamedTuple):
     streaming: bool  # the output is aligned, and too large to stay in cache
     extra_intercept: bool = False  # backward has these parts of an `ExtraGradient`
     extra_slope: bool = False
+    temperature: bool = False  # each row has its own
 
     @property
     def dense(self) -> bool:
@@ -41,6 +42,7 @@ class LossAddresses(NamedTuple):
     target: int
     class_weight: int
     row_weight: int
+    temperature: int
     out: int  # the gradient, or L
     saved: int
     loss: int  # forward: its result; backward: the upstream gradient

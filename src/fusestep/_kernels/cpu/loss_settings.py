@@ -82,6 +82,7 @@ def variant_for(call: Call) -> LossVariant:
         streaming=_streams(call, lanes, width, strided),
         extra_intercept=call.task.extra_intercept,
         extra_slope=call.task.extra_slope,
+        temperature=call.task.temperature,
     )
 
 

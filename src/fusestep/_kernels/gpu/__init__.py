@@ -5,7 +5,7 @@ from . import cross_entropy, divergence
 from .tiles import placement
 from .updates import adam, descend, momentum, sum_of_squares
 
-_front = Front(cross_entropy.prepare, divergence.prepare, placement)
+_front = Front(cross_entropy.prepare, divergence.prepare, placement, narrows=True)
 loss_forward, loss_backward = _front.loss_forward, _front.loss_backward
 divergence_forward, divergence_backward = _front.divergence_forward, _front.divergence_backward
 

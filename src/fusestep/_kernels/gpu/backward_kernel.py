@@ -14,6 +14,7 @@ from .loss_terms import (
     make_terms,
     read_labels,
     soft_part,
+    tempered,
     transform,
 )
 from .maths import UNDERFLOW, divide, exp, expm1, fma, log1p
@@ -87,8 +88,8 @@ def backward_kernel(
 ) -> None:
     """One read and one write."""
     REAL: constexpr = upstream.gradient.dtype.element_ty
-    terms = make_terms(target_scale, target_shift, scale, cap, REAL)
     rows, first, stop = locate_part(shape, TILE, PART)
+    terms = tempered(make_terms(target_scale, target_shift, scale, cap, REAL), inputs, rows, F)
     labels = read_labels(inputs, rows, shape.classes, numbering, REAL, F)
     live, zero = labels.live, tl.full((TILE.rows, 1), 0, REAL)
 
@@ -108,12 +109,15 @@ def backward_kernel(
     excess = divide(z_loss_slope - (others + own) * sumexp_m1, 1.0 + sumexp_m1)
     factor = tl.load(upstream.gradient + rows.number * upstream.step, rows.exists, 0.0)
     factor *= factor_or_one(inputs.row_weight, rows.number, rows.exists, REAL)
-    factor *= tl.full((), scale * cap, REAL)
+    steepness = zero + tl.full((), scale * cap, REAL)  # of z at 0
+    if inputs.temperature is not None:
+        steepness = terms.scale * terms.cap
+    factor *= steepness
     if upstream.divisor is not None:
         factor = divide(factor, zero + tl.load(upstream.divisor))
     label = labels.column if TILE.long_offsets else labels.column.to(tl.int32)
     extra_intercept, extra_slope = zero, zero
-    share = divide(zero + tl.full((), scale * cap, REAL), 1.0 + sumexp_m1)
+    share = divide(steepness, 1.0 + sumexp_m1)
     if F.extra_intercept:
         extra_intercept = tl.load(upstream.extra_intercept + rows.number, rows.exists, 0.0) * share
     if F.extra_slope:

@@ -2,7 +2,6 @@
 
 import torch
 
-from ..contract import LossInputs
 from ..labels import assert_on_device, bad_labels
 from ..plan import Call, Launcher, Operands
 from .backward_kernel import Upstream, backward_kernel
@@ -20,7 +19,7 @@ def prepare(call: Call) -> Launcher:
         dense=call.dense,
         soft_target=soft_target,
         weighted=soft_target and task.class_weight,
-        scaled=spec.logit_scale != cap,
+        scaled=spec.logit_scale != cap or task.temperature,
         softcap=spec.softcap is not None,
         z_loss=spec.z_loss != 0,
         floor=spec.floor,
@@ -43,7 +42,7 @@ def prepare(call: Call) -> Launcher:
     options = loss_options(call, formula.scaled or formula.softcap)
 
     def forward(operands: Operands) -> None:
-        inputs, device, groups = LossInputs(*operands[:4]), operands.logits.device, tiling.groups
+        inputs, device, groups = operands.inputs, operands.logits.device, tiling.groups
         partials = torch.empty(groups * PARTIALS.value, dtype=torch.float64, device=device)
         labels_are_good = partials.new_empty((), dtype=torch.int32)
         losses, total = (operands.loss, None) if task.per_row else (None, operands.loss)
@@ -55,7 +54,7 @@ def prepare(call: Call) -> Launcher:
             assert_on_device(labels_are_good)
 
     def backward(operands: Operands) -> None:
-        inputs, device = LossInputs(*operands[:4]), operands.logits.device
+        inputs, device = operands.inputs, operands.logits.device
         if task.log_prob and not call.dense:  # no forward has seen these labels
             bad = bad_labels(inputs.target, spec.total_classes or classes, spec.ignore_index)
             assert_on_device(~bad.any())

@@ -1,6 +1,6 @@
 """Describes a divergence to its kernels, and launches them."""
 
-from ..contract import DivergenceOutputs, LogitTransform, LossInputs, working_dtype
+from ..contract import DivergenceOutputs, LogitTransform, working_dtype
 from ..plan import Call, Launcher, Operands
 from .divergence_kernels import divergence_backward_kernel, divergence_forward_kernel
 from .divergence_terms import Pair
@@ -29,13 +29,13 @@ def prepare(call: Call) -> Launcher:
     options = loss_options(call, not student == teacher == LogitTransform())
 
     def forward(operands: Operands) -> None:
-        inputs, device = LossInputs(*operands[:4]), operands.logits.device
+        inputs, device = operands.inputs, operands.logits.device
         outputs = DivergenceOutputs(operands.loss, operands.entropy, operands.saved)
         arguments = (inputs, outputs, spec.curvature, *shared)
         launch(divergence_forward_kernel, device, tiling.groups, *arguments, **options)
 
     def backward(operands: Operands) -> None:
-        inputs, device = LossInputs(*operands[:4]), operands.logits.device
+        inputs, device = operands.inputs, operands.logits.device
         scale = spec.gradient_scale * student.logit_scale
         arguments = (inputs, operands.out, operands.saved, operands.loss, scale, *shared)
         launch(divergence_backward_kernel, device, tiling.parts, *arguments, tiling.part, **options)

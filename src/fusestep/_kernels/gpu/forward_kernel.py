@@ -16,6 +16,7 @@ from .loss_terms import (
     make_terms,
     read_labels,
     soft_part,
+    tempered,
     transform,
 )
 from .maths import INF, column_sums, log1p
@@ -86,8 +87,8 @@ def forward_kernel(
 ) -> None:
     """One read. A floor takes another before it, and `out`, which gets L, another after."""
     REAL: constexpr = results.saved.dtype.element_ty
-    terms = make_terms(target_scale, target_shift, scale, cap, REAL)
     rows = locate(tl.program_id(0), shape, TILE)
+    terms = tempered(make_terms(target_scale, target_shift, scale, cap, REAL), inputs, rows, F)
     labels = read_labels(inputs, rows, shape.classes, numbering, REAL, F)
     # A mask that differs along a vector would break it up.
     skips: constexpr = TILE.vector_rows == 1 and not F.stats and out is None

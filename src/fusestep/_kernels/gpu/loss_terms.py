@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ..contract import LossInputs
-from .maths import tanh_and_slope, widen
+from .maths import divide, tanh_and_slope, widen
 from .tile_access import Rows
 from .walk import Columns
 
@@ -62,6 +62,19 @@ def make_terms(
 ) -> Terms:
     a, b = tl.full((), target_scale, REAL), tl.full((), target_shift, REAL)
     return Terms(a, b, tl.full((), scale, REAL), tl.full((), cap, REAL))
+
+
+@triton.jit
+def tempered(terms: Terms, inputs: LossInputs, rows: Rows, F: constexpr) -> Terms:
+    """The rows' temperatures go into the transform's last factor, and so cost its loop nothing."""
+    scale, cap = terms.scale, terms.cap
+    if inputs.temperature is not None:
+        temperature = tl.load(inputs.temperature + rows.number, mask=rows.exists, other=1.0)
+        if F.softcap:
+            cap = divide(tl.zeros_like(temperature) + cap, temperature)
+        else:
+            scale = divide(tl.zeros_like(temperature) + scale, temperature)
+    return Terms(terms.target_scale, terms.target_shift, scale, cap)
 
 
 @triton.jit

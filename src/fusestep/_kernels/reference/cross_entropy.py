@@ -11,7 +11,15 @@ from ..contract import ExtraGradient, LossInputs, LossOutputs, LossSpec, working
 from ..labels import assert_on_device, bad_labels, can_be_read, label_error
 from ..tensors.memory import may_overlap
 from .slices import RowSlices
-from .softmax import Softmax, depth_below, softmax_of, times, transform_slope, transformed
+from .softmax import (
+    Softmax,
+    depth_below,
+    over_temperature,
+    softmax_of,
+    times,
+    transform_slope,
+    transformed,
+)
 from .sums import sum_all, sum_last
 
 
@@ -106,10 +114,11 @@ def differentiable_loss(inputs: LossInputs, spec: LossSpec, normalizer: Tensor |
 def differentiable_softmax(inputs: LossInputs, spec: LossSpec) -> Softmax:
     """With the classes last. Ignored rows are taken as zeros."""
     check_labels(inputs, spec)
-    x = _widened(_classes_last(inputs, spec))
+    rows = _classes_last(inputs, spec)
+    x = _widened(rows)
     # Cleared before any arithmetic, or an ignored row's NaN would come back as 0 * NaN.
     cleared = torch.where(live_rows_of(inputs, spec, x), x, 0)
-    return softmax_of(transformed(cleared, spec), spec.floor)
+    return softmax_of(over_temperature(transformed(cleared, spec), rows.temperature), spec.floor)
 
 
 def loss_forward(
@@ -138,7 +147,7 @@ def loss_forward(
 def _forward_rows(
     inputs: LossInputs, spec: LossSpec, stats: bool, log_probs: Tensor | None
 ) -> list[Tensor]:
-    z = transformed(_widened(inputs), spec)
+    z = over_temperature(transformed(_widened(inputs), spec), inputs.temperature)
     softmax, target = softmax_of(z, spec.floor), _target(inputs, spec, z)
     if log_probs is not None:
         log_probs.copy_(softmax.log_prob)
@@ -160,6 +169,7 @@ def loss_backward(
     divisor: Tensor | None,
     *,
     inplace: bool = False,
+    narrow: Tensor | None = None,
     extra: ExtraGradient | None = None,
 ) -> Tensor:
     slices, grad = RowSlices(inputs, spec.dim), gradient_memory(inputs, inplace)
@@ -180,7 +190,7 @@ def _backward_rows(
     inputs: LossInputs, spec: LossSpec, divisor: Tensor | None, numbers: list[Any]
 ) -> Tensor:
     upstream, top, sumexp_m1, soft_mass, extra_intercept, extra_slope = numbers
-    z = transformed(_widened(inputs), spec)
+    z = over_temperature(transformed(_widened(inputs), spec), inputs.temperature)
     target = _target(inputs, spec, z)
     softmax = Softmax(top, sumexp_m1, depth_below(z, top, spec.floor))
     own = sum_last(target.own)
@@ -201,7 +211,7 @@ def _backward_rows(
     if extra_slope is not None:
         grad += times(p, softmax.depth) * extra_slope
     grad *= transform_slope(_widened(inputs), spec)
-    return torch.where(target.live, grad, 0)
+    return torch.where(target.live, over_temperature(grad, inputs.temperature), 0)
 
 
 def gradient_memory(inputs: LossInputs, inplace: bool) -> Tensor:

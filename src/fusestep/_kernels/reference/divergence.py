@@ -148,6 +148,7 @@ def divergence_backward(
     upstream: Tensor,
     *,
     inplace: bool = False,
+    narrow: Tensor | None = None,
 ) -> Tensor:
     slices, grad = RowSlices(inputs, -1), gradient_memory(inputs, inplace)
     for index in slices:

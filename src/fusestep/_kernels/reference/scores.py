@@ -12,14 +12,17 @@ from .sums import sum_last
 
 
 def differentiable_scores(
-    logits: Tensor, target: Tensor, ids: Tensor | None, spec: LossSpec, moments: bool
+    inputs: LossInputs, ids: Tensor | None, spec: LossSpec, moments: bool
 ) -> list[Tensor]:
     """Those fields of `fusestep.Scores` that are not None."""
-    inputs, labels, classes = LossInputs(logits, target), target.unsqueeze(-1), logits.shape[-1]
+    logits = inputs.logits
+    labels = inputs.target.unsqueeze(-1)
+    classes = logits.shape[-1]
     live = live_rows_of(inputs, spec, logits)
     if classes == 0:  # so every row is ignored, but `gather` still needs something to read
         check_labels(inputs, spec)
-        return differentiable_scores(F.pad(logits, (0, 1)), target, ids, spec, moments)
+        padded = inputs._replace(logits=F.pad(logits, (0, 1)))
+        return differentiable_scores(padded, ids, spec, moments)
     softmax = differentiable_softmax(inputs, spec)
 
     def at(columns: Tensor, wanted: Tensor) -> Tensor:

@@ -54,10 +54,12 @@ class RowSlices:
         return row_boxes(self._inputs.logits.movedim(self._dim, -1))
 
     def inputs(self, index: Index) -> LossInputs:
-        logits, target, class_weight, row_weight = self._inputs
+        logits, target, class_weight, *per_row = self._inputs
         take = self.of_logits if target.is_floating_point() else self.of_rows
-        weights = None if row_weight is None else self.of_rows(row_weight, index)
-        return LossInputs(self.of_logits(logits, index), take(target, index), class_weight, weights)
+        numbers = [None if tensor is None else self.of_rows(tensor, index) for tensor in per_row]
+        return LossInputs(
+            self.of_logits(logits, index), take(target, index), class_weight, *numbers
+        )
 
     def of_logits(self, tensor: Tensor, index: Index) -> Tensor:
         """A view of a tensor that has the logits' shape."""

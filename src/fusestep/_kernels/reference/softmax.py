@@ -38,6 +38,13 @@ def transformed(x: Tensor, transform: LogitTransform | LossSpec) -> Tensor:
     return x * scale if softcap is None else softcap * torch.tanh(x * (scale / softcap))
 
 
+def over_temperature(z: Tensor, temperature: Tensor | None) -> Tensor:
+    """An infinite logit is left as it is, or the temperature's gradient would be 0 * inf."""
+    if temperature is None:
+        return z
+    return z.where(z.isinf(), z.masked_fill(z.isinf(), 0) / temperature)
+
+
 def transform_slope(x: Tensor, transform: LogitTransform | LossSpec) -> Tensor | float:
     scale, softcap = transform.logit_scale, transform.softcap
     return scale if softcap is None else scale / (x * (scale / softcap)).cosh().square()

@@ -2,8 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +10,9 @@ from ..contract import FLOAT_DTYPES, LossInputs, LossSpec, row_shape, working_dt
 from .memory import readable
 
 
-def kernel_inputs(tensors: Sequence[Any], spec: LossSpec) -> LossInputs:
+def kernel_inputs(inputs: LossInputs, spec: LossSpec) -> LossInputs:
     """Safe to read by address. A trace or a backward pass may get others than were checked."""
-    logits, target, class_weight, row_weight = tensors[:4]
+    logits, target, class_weight, row_weight, temperature = inputs
     shape, target_dtype = logits.shape, target.dtype
     rows = _rows_of_fitting(spec.dim, shape, logits.dtype, target.shape, target_dtype)
     if target.device != logits.device:
@@ -24,11 +22,14 @@ def kernel_inputs(tensors: Sequence[Any], spec: LossSpec) -> LossInputs:
         class_weight = checked_numbers("weight", class_weight, classes, logits)
     if row_weight is not None:
         row_weight = checked_numbers("sample_weight", row_weight, rows, logits)
+    if temperature is not None:
+        temperature = checked_numbers("temperature", temperature, rows, logits)
     return LossInputs(
         readable("input", logits, strided=True),
         readable("target", target, strided=target_dtype is not torch.int64),
         class_weight,
         row_weight,
+        temperature,
     )
 
 

@@ -1,6 +1,7 @@
 """TRL's losses on ours, with its arguments and its results."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from ...loss import Head, divergence, linear_divergence, linear_log_probs, log_p
 from ...loss.linear.gemms import default_gemm_dtype
 
 OPTIONAL_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+# What the trainer that is computing its loss does with the scores, as an `expect`.
+expected_use: ContextVar[str | None] = ContextVar("expected_use", default=None)
 
 
 def chunked_log_probs(
@@ -33,6 +36,7 @@ def chunked_log_probs(
         temperature=temperature,
         ids=torch.cat(ids, -1) if ids else None,
         moments="log_sum_sq_probs" in outputs or "mean_logits" in outputs,
+        expect=None if ids or torch.compiler.is_compiling() else expected_use.get(),
         gemm_dtype=_gemm_dtype(hidden),
     )
     log_prob, scored = scores.log_prob, scores.selected
@@ -108,6 +112,8 @@ def chunked_divergence(
         temperature=temperature,
         reduction="none",
         return_entropy=True,
+        # Elsewhere TRL masks the rows afterwards, so their gradients differ.
+        expect="sum" if student_hidden.device.type in ("cpu", "cuda") else None,
         gemm_dtype=dtype,
     )
 

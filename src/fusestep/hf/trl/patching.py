@@ -1,9 +1,11 @@
 """`patch_trl` and `unpatch_trl`.
 
 TRL's trainers reach their heads through two private autograd functions. Where its modules look
-those up, they find stand-ins with the same `apply`. Only GKDTrainer has a loss of its own.
+those up, they find stand-ins with the same `apply`. Only GKDTrainer has a loss of its own. Two
+trainers also say how they will use the scores, so that forward can prepare their gradient.
 """
 
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -15,7 +17,13 @@ import torch
 
 from ..._extras import require_extra
 from ..._kernels import use_backend
-from .losses import OPTIONAL_OUTPUTS, chunked_divergence, chunked_log_probs, generalized_jsd
+from .losses import (
+    OPTIONAL_OUTPUTS,
+    chunked_divergence,
+    chunked_log_probs,
+    expected_use,
+    generalized_jsd,
+)
 
 OLDEST, NEWEST = (1, 17), (1, 20)
 _FUNCTIONS: dict[Any, tuple[str, str]] = {
@@ -24,6 +32,21 @@ _FUNCTIONS: dict[Any, tuple[str, str]] = {
 }
 # In both modules, this says whether TRL drops the masked rows before it calls the function.
 _DROPS_MASKED_ROWS = "_use_triton"
+
+
+def _use_in_sft(trainer: Any) -> str | None:
+    return "sum" if getattr(trainer.args, "loss_type", "nll") != "dft" else None
+
+
+def _use_in_grpo(trainer: Any) -> str | None:
+    options = ("entropy_coef", "use_adaptive_entropy")
+    return "any" if any(getattr(trainer.args, option, False) for option in options) else None
+
+
+_USES = {
+    ("trl.trainer.sft_trainer", "SFTTrainer"): _use_in_sft,
+    ("trl.trainer.grpo_trainer", "GRPOTrainer"): _use_in_grpo,
+}
 
 Attribute = tuple[Any, str, Any]  # an owner, a name and a value
 _originals: list[Attribute] = []
@@ -94,6 +117,10 @@ def _replacements() -> Iterator[Attribute]:
         yield module, name, _StandIn(ours, theirs)
         yield module, _DROPS_MASKED_ROWS, lambda on, drops=drops: on.type == "cpu" or drops(on)
 
+    for (module_name, name), use_of in _USES.items():
+        trainer = getattr(importlib.import_module(module_name), name)
+        yield trainer, "compute_loss", _announcing(trainer.compute_loss, use_of)
+
     with warnings.catch_warnings(action="ignore"):  # that the module is experimental
         if importlib.util.find_spec("trl.experimental.gkd") is None:
             return
@@ -106,6 +133,20 @@ def _replacements() -> Iterator[Attribute]:
         return stock(*args, **kwargs) if result is NotImplemented else result
 
     yield trainer, "generalized_jsd_loss", staticmethod(loss)
+
+
+def _announcing(compute_loss: Any, use_of: Callable[[Any], str | None]) -> Any:
+    """The trainer's own method. Being wrong about its use would cost time, and change no result."""
+
+    @functools.wraps(compute_loss)
+    def announced(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        previous = expected_use.set(use_of(trainer))
+        try:
+            return compute_loss(trainer, *args, **kwargs)
+        finally:
+            expected_use.reset(previous)
+
+    return announced
 
 
 def _parameters(function: Callable[..., Any]) -> list[tuple[str, Any]]:

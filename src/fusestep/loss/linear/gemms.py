@@ -1,7 +1,7 @@
-"""The dtype of the linear loss's GEMMs, and products that are summed over several calls."""
+"""What each device's GEMMs are quick at, and what they can give."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,17 +48,37 @@ def alignment(device: torch.device) -> int:
     return 1 if device.type == "cpu" else 128
 
 
+class Gemms(NamedTuple):
+    """What a plan needs to know of a device's GEMMs in one dtype."""
+
+    dtype: torch.dtype  # of the operands
+    real: torch.dtype  # float32 or wider
+    product_dtype: torch.dtype  # the widest that a result can have
+    rounds: bool  # Each result is rounded to 16 bits.
+    lifts: bool  # The dtype's range is too small for a gradient as it is: see `scaling`.
+    alignment: int
+    on_cpu: bool
+
+
+def gemms_on(device: torch.device, dtype: torch.dtype) -> Gemms:
+    rounds = rounds_products(dtype, device)
+    real = working_dtype(dtype)
+    return Gemms(
+        dtype,
+        real,
+        product_dtype=dtype if rounds else real,
+        rounds=rounds,
+        lifts=dtype is torch.float16,
+        alignment=alignment(device),
+        on_cpu=device.type == "cpu",
+    )
+
+
 def multiply(out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
     """out = a @ b, or out += a @ b. It is rounded once, to the dtype of `out`."""
-    if a.dtype is not out.dtype and a.is_cuda and _has_gemms(a.dtype, a.device):
+    if a.dtype is out.dtype:
+        products.multiply(out, a, b, beta=int(add))
+    elif a.is_cuda and _has_gemms(a.dtype, a.device):
         torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
     else:
         products.multiply(out, a.to(out.dtype), b.to(out.dtype), beta=int(add))
-
-
-def add_rounded_product(total: Tensor, a: Tensor, b: Tensor, part: Tensor, *, add: bool) -> None:
-    """`multiply` into a float32 `total`, by 16-bit GEMMs into `part`, some rows at a time."""
-    for rows, a_rows in zip(total.split(len(part)), a.split(len(part)), strict=True):
-        rounded = part[: len(rows)]
-        multiply(rounded, a_rows, b, add=False)
-        (rows.add_ if add else rows.copy_)(rounded)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kernels.contract import LossSpec, working_dtype
+from ..._kernels.contract import LossInputs, LossSpec, working_dtype
 from ..._kernels.labels import check_ids
 from ..._kernels.reference.softmax import times, transform_slope, transformed
 from ..._kernels.reference.sums import widest_dtype
@@ -17,7 +17,7 @@ class Kept(NamedTuple):
     """What the scores' forward keeps for their backward."""
 
     saved: Tensor
-    mean_depth: Tensor  # sum(p * (z - top))
+    mean_depth: Any = None  # sum(p * (z - top))
     top_logit: Any = None  # before the transform
 
 
@@ -25,15 +25,23 @@ class Upstreams(NamedTuple):
     """The gradient of each score, or None for one that was not used."""
 
     log_prob: Any
-    entropy: Any
-    logsumexp: Any
+    entropy: Any = None
+    logsumexp: Any = None
     selected: Any = None
 
 
 class Selection:
-    def __init__(self, logits: Tensor, target: Tensor, ids: Tensor, spec: LossSpec) -> None:
-        self.logits, self.target, self.ids, self.spec = logits, target, ids.contiguous(), spec
-        self.live, self.wide = live_rows(target, spec), widest_dtype(logits.device)
+    def __init__(self, inputs: LossInputs, ids: Tensor, spec: LossSpec) -> None:
+        self.logits = inputs.logits
+        self.target = inputs.target
+        self.ids = ids.contiguous()
+        self.spec = spec
+        self.live = live_rows(self.target, spec)
+        self.wide = widest_dtype(self.logits.device)
+        self.temperature = inputs.temperature
+
+    def _over_temperature(self, values: Tensor) -> Tensor:
+        return values if self.temperature is None else values / self.temperature.unsqueeze(-1)
 
     def padded(self, values: Tensor) -> Tensor:
         return torch.where((self.ids >= 0) & self.live.unsqueeze(-1), values, 0)
@@ -47,7 +55,8 @@ class Selection:
     def _log_prob(self, x: Tensor, top_logit: Tensor, sumexp_m1: Tensor) -> tuple[Tensor, Tensor]:
         """And z - top. Both logits take one transform, so that is exactly 0 at the top."""
         z, top = (transformed(y.to(self.wide), self.spec) for y in (x, top_logit.unsqueeze(-1)))
-        return z - top - sumexp_m1.to(self.wide).log1p().unsqueeze(-1), z - top
+        depth = self._over_temperature(z - top)
+        return depth - sumexp_m1.to(self.wide).log1p().unsqueeze(-1), depth
 
     def forward(
         self, argmax: Tensor, sumexp_m1: Tensor, add_other_shards: Callable[[Tensor], None]
@@ -83,7 +92,7 @@ class Selection:
         grad = p * (logsumexp - others) - own * log_prob.expm1()
         if given.entropy is not None:
             grad -= entropy * times(p, depth - kept.mean_depth.unsqueeze(-1))
-        grad *= transform_slope(x.to(self.wide), self.spec)
+        grad = self._over_temperature(grad * transform_slope(x.to(self.wide), self.spec))
         return columns, torch.where(self.live.unsqueeze(-1), grad, 0).to(self.logits.dtype)
 
 

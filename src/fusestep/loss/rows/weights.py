@@ -24,7 +24,7 @@ def label_weights(labels: Tensor, class_weight: Tensor | None, spec: LossSpec) -
 
 def mean_divisor(inputs: LossInputs, spec: LossSpec) -> Tensor:
     """The logits' values are not read."""
-    like, target, class_weight, row_weight = inputs
+    like, target, class_weight, row_weight, _ = inputs
     rows = row_shape(like.shape, spec.dim)
     shares = like.new_ones(rows, dtype=torch.float32) if row_weight is None else row_weight
     if not target.is_floating_point():

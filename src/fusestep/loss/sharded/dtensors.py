@@ -1,6 +1,5 @@
 """The losses on DTensors: each rank runs the kernels on its own rows and classes."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor
 from ..._dtensor import is_dtensor, whole
 from ..._kernels.contract import LossInputs, LossSpec, row_shape, working_dtype
 from ..._torch import not_compiled, shard_box
-from ..base import Tensors
-from ..entry_points import CROSS_ENTROPY, SCORES, EntryPoints, register
-from ..linear.driver import Chunked
-from ..modes import any_requires_grad
+from ..autograd.base import Tensors
+from ..autograd.modes import any_requires_grad
+from ..calls.entry_points import CROSS_ENTROPY, SCORES, EntryPoints
+from ..linear.driver import Options
+from ..linear.operands import LinearTensors, Operands
 from ..rows.cross_entropy import CrossEntropy
 from ..rows.labelled import LabelledLoss
 from ..rows.scores import TokenScores
@@ -21,8 +21,8 @@ from .vocabulary import ShardedCrossEntropy, ShardedTokenScores
 
 _WITH_WHOLE_CLASSES: dict[type, EntryPoints] = {CrossEntropy: CROSS_ENTROPY, TokenScores: SCORES}
 _WITH_SHARDED_CLASSES: dict[type, tuple[Any, EntryPoints]] = {
-    CrossEntropy: (ShardedCrossEntropy, register("sharded_cross_entropy", ShardedCrossEntropy)),
-    TokenScores: (ShardedTokenScores, register("sharded_log_probs", ShardedTokenScores)),
+    CrossEntropy: (ShardedCrossEntropy, EntryPoints("sharded_cross_entropy", ShardedCrossEntropy)),
+    TokenScores: (ShardedTokenScores, EntryPoints("sharded_log_probs", ShardedTokenScores)),
 }
 
 
@@ -135,7 +135,7 @@ def _on_shard(
 
 
 @not_compiled
-def sharded(loss: LabelledLoss, tensors: Tensors, inplace: bool) -> list[Any]:
+def sharded(loss: LabelledLoss, tensors: Tensors, inplace: bool = False) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
     logits, spec = tensors[0], loss.spec
@@ -162,14 +162,18 @@ def sharded(loss: LabelledLoss, tensors: Tensors, inplace: bool) -> list[Any]:
 
 
 @not_compiled
-def sharded_linear(loss: Chunked[Any], tensors: Tensors) -> list[Any]:
+def sharded_linear(
+    loss: LabelledLoss, tensors: LinearTensors, options: Options, upstream: str = "rows"
+) -> list[Any]:
     """For a hidden state that is a DTensor. So are the results."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    (hidden, weight, bias), spec = tensors[:3], loss.row_loss.spec
+    head: Any = tensors.heads[0]
+    hidden, bias, parts = head
+    spec = loss.spec
     mesh = hidden.device_mesh
     replicated = [Replicate()] * mesh.ndim
-    class_axis = _axis_splitting(_plain_shards(weight, mesh), 0)
+    class_axis = _axis_splitting(_plain_shards(parts[0], mesh), 0)
     row_placements = [
         Replicate() if axis == class_axis or p.is_shard(hidden.ndim - 1) else p
         for axis, p in enumerate(_plain_shards(hidden, mesh))
@@ -181,16 +185,17 @@ def sharded_linear(loss: Chunked[Any], tensors: Tensors) -> list[Any]:
 
     # Ranks with different rows each hold a term of the head's gradient.
     head_grads = with_classes(0, [Partial() if p.is_shard() else p for p in row_placements])
-    weight = _placed(weight, mesh, with_classes(0, replicated))
-    bias = None if bias is None else _placed(bias, mesh, weight.placements)
-    head = [None if t is None else t.to_local(grad_placements=head_grads) for t in (weight, bias)]
+    parts = tuple(_placed(part, mesh, with_classes(0, replicated)) for part in parts)
+    if bias is not None:
+        bias = _placed(bias, mesh, with_classes(0, replicated)).to_local(grad_placements=head_grads)
+    local_parts = tuple(part.to_local(grad_placements=head_grads) for part in parts)
     local = rows.local(hidden)
-    blank = local.new_empty((*local.shape[:-1], 0), dtype=loss.dtype)
+    blank = local.new_empty((*local.shape[:-1], 0), dtype=options.dtype)
     others = rows.local_arguments(
-        blank, tensors[3:], loss.row_loss, with_classes(spec.dim, row_placements)
+        blank, tensors.others, loss, with_classes(spec.dim, row_placements)
     )
-    widest = 0 if class_axis is None else -(-len(weight) // mesh.size(class_axis))
-    shard, entry_points = _on_shard(loss.row_loss, rows, weight, 0)
-    loss = replace(loss, row_loss=shard, group=rows.group, widest_shard=widest)
-    outputs = entry_points.on_heads(loss, (local, *head, *others))
-    return rows.finish(outputs, spec)
+    widest = 0 if class_axis is None else -(-len(parts[0]) // mesh.size(class_axis))
+    shard, entry_points = _on_shard(loss, rows, parts[0], 0)
+    options = options._replace(group=rows.group, widest_shard=widest)
+    tensors = LinearTensors([Operands(local, bias, local_parts)], others)
+    return rows.finish(entry_points.on_heads(shard, tensors, options, upstream), spec)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._kernels import backend_for
 from ..._kernels.contract import LossInputs, LossOutputs, LossSpec
 from ..._torch import process_group
-from ..base import Tensors
+from ..autograd.base import Tensors
 from ..rows.cross_entropy import CrossEntropy
 from ..rows.scores import TokenScores
 from ..rows.weights import label_weights, live_rows, reduced
@@ -50,7 +50,8 @@ def _softmax_over_shards(
     inputs: LossInputs, spec: LossSpec, normalizer: Tensor | None, stats: bool, group_name: str
 ) -> LossOutputs:
     """The whole rows' loss, and what this shard's backward needs. A mean needs its `normalizer`."""
-    (logits, target, class_weight, row_weight), group = inputs, process_group(group_name)
+    logits, target, class_weight, row_weight, _ = inputs
+    group = process_group(group_name)
     local_spec = spec._replace(reduction="none", z_loss=0.0)
     local = backend_for(logits.device).loss_forward(
         inputs._replace(row_weight=None), local_spec, stats=stats

@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 
 from ..._kernels.updates.norm import sum_of_squares
-from ...loss.arguments import check_floating
+from ...loss.calls.arguments import check_floating
 from ..arrays import as_numpy, as_scalar, as_tensor
 from .registry import Node, Outputs, cast_to, is_set, operator, require_shape
 

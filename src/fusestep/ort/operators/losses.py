@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from ...loss.arguments import REDUCTIONS
+from ...loss.calls.arguments import REDUCTIONS
 from .. import cross_entropy as losses
 from ..arrays import as_scalar
 from .registry import ONNX, Node, Outputs, cast_to, operator, require_shape

@@ -2,8 +2,7 @@
 
 A thread takes a tile of the result, and walks the depth a slab at a time. It copies the slab of `b`
 into panels, which stay in its L2 cache. Each patch of the tile then sums one panel, times a few
-rows of `a`, in registers. An element's terms are added in one order whatever the tiles are, so the
-result does not depend on the number of threads.
+rows of `a`, in registers. An element's terms are added in one order whatever the tiles are.
 """
 
 from collections.abc import Callable
@@ -165,7 +164,7 @@ def build(_: None) -> Callable[[int], None]:
     def kernel(memory: int) -> None:
         job, thread_counter = read_job(memory)
         thread = claim_block(thread_counter)
-        if thread >= job.threads:  # their number has been raised since the scratch was made
+        if thread >= job.threads:  # there is neither work nor scratch for it
             return
         slab, band = scratch_of(job, thread)
         while True:

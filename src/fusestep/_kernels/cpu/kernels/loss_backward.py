@@ -38,10 +38,10 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     read_job, locate = job_reader(LossJob), inlined(rows.locate)
     leave = inlined(rows.finish)
 
-    def depth_and_slope(job: LossJob, x: Vec, top: Vec) -> tuple[Vec, Operand]:
+    def depth_and_slope(job: LossJob, group: Group, x: Vec, top: Vec) -> tuple[Vec, Operand]:
         if variant.log_prob:  # the caller's, so it may be positive
             return minimum(x, LARGEST_EXPONENT[rows.dtype]), 1.0
-        return rows.below_top(job, x, top)
+        return rows.below_top(job, group, x, top)
 
     def extra_factor(extra_intercept: Vec, per_depth: Vec, d: Vec) -> Vec:
         """Finite even at a depth of -inf, whose exp(d) is 0."""
@@ -69,6 +69,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             group, where(settings.loss_per_row == 0, 0, job.at.loss)
         )
         factor *= rows.per_row_factor(group, job.at.row_weight)
+        factor = rows.over_temperature(group, factor)
         label_weight = zero if variant.dense else rows.label_weight(job, group)
         own = label_weight * settings.target_scale
         others = where(settings.unit_mass != 0, 1.0 - own, soft_mass)  # m - own
@@ -80,8 +81,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         inverse = 1.0 / (1.0 + sumexp_m1)
         per_exp = (others + own + z_loss_slope) * inverse
 
+        extra_share = rows.over_temperature(group, inverse * settings.logit_scale)
         extra_intercept, per_depth = (
-            rows.per_row(group, base).load() * inverse * settings.logit_scale if present else zero
+            rows.per_row(group, base).load() * extra_share if present else zero
             for base, present in (
                 (job.at.extra_intercept, variant.extra_intercept),
                 (job.at.extra_slope, variant.extra_slope),
@@ -89,7 +91,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         )
         at_label = zero
         if not variant.dense:
-            d, slope = depth_and_slope(job, rows.label_logit(job, group), top.to(rows.real))
+            d, slope = depth_and_slope(job, group, rows.label_logit(job, group), top.to(rows.real))
             p = exp(d) * inverse
             miss = -expm1(d) if variant.log_prob else where(d == 0, sumexp_m1 * inverse, 1.0 - p)
             shift = label_weight * settings.target_shift
@@ -111,7 +113,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def store_gradient(job: LossJob, group: Group, j: Vec, row: Row) -> None:
         x, row = rows.logits(job, group, j).load(), Row(*map(rows.to_lanes, row))
-        d, slope = depth_and_slope(job, x, row.top)
+        d, slope = depth_and_slope(job, group, x, row.top)
         if variant.soft_target:
             q = rows.soft_part(job, group, j)
             grad = fma(row.per_exp, exp(d), -q)

@@ -68,9 +68,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         return maximum(peak, scaled_logits(job, group, j))
 
     @inlined
-    def row_peak(job: LossJob, peak: Vec) -> tuple[Vec, Vec]:
+    def row_peak(job: LossJob, group: Group, peak: Vec) -> tuple[Vec, Vec]:
         peak = rows.over_classes(peak, maximum)
-        return peak, rows.cap(job, peak)[0]
+        return peak, rows.over_temperature(group, rows.cap(job, peak)[0])
 
     @inlined
     def no_sums() -> Sums:
@@ -84,7 +84,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def accumulate(job: LossJob, group: Group, j: Vec, top: Vec, sums: Sums) -> Sums:
         rows.prefetch(job, group, j)
-        d = rows.below_top(job, rows.logits(job, group, j).load(), rows.to_lanes(top))[0]
+        d = rows.below_top(job, group, rows.logits(job, group, j).load(), rows.to_lanes(top))[0]
         d = rows.pad(job, group, j, d, -math.inf)
         power, fraction = exp_factors(d)
         sums = sums._replace(
@@ -133,7 +133,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
         share = weight = rows.per_row_factor(group, job.at.row_weight)
         if not variant.dense:
             label_weight = rows.label_weight(job, group)
-            depth = rows.below_top(job, rows.label_logit(job, group), top.to(F64))[0]
+            depth = rows.below_top(job, group, rows.label_logit(job, group), top.to(F64))[0]
             own = label_weight * settings.target_scale
             loss += where(own == 0, 0.0, own * (log_sum - depth))
             share = weight * label_weight
@@ -173,7 +173,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def store_log_prob(job: LossJob, group: Group, j: Vec, top: Vec, log_sum: Vec) -> None:
         x = rows.logits(job, group, j).load()
-        d = rows.below_top(job, x, rows.to_lanes(top))[0]
+        d = rows.below_top(job, group, x, rows.to_lanes(top))[0]
         rows.store(job, group, j, d - rows.to_lanes(log_sum.to(rows.real)), x)
 
     def block_totals(results: Vec, block: Vec) -> Span:
@@ -222,7 +222,7 @@ def build(variant: LossVariant) -> Callable[[int], None]:
                 peaks = lowest()
                 for j in range(0, classes, step):
                     peaks = raise_peak(job, group, j, peaks)
-                peak, top = row_peak(job, peaks)
+                peak, top = row_peak(job, group, peaks)
 
                 sums = no_row_sums()
                 for start in range(0, classes, RUN * step):

@@ -61,6 +61,7 @@ class Group(NamedTuple):
     any_live: Vec
     all_live: Vec
     any_bad_label: Vec
+    sharpness: Vec  # 1 / temperature
 
 
 def _loaded_or(address: Vec, load: Callable[[], Vec], default: Vec) -> Vec:
@@ -110,6 +111,10 @@ class RowAccess:
         given = given if self.along else labels.pad(given.to(I32), IGNORED)
         live, local = given >= 0, given - settings.first_class
         label = where((local >= 0) & (local < settings.classes), local, -1)
+        sharpness = full(1, self.real, self.group_rows)
+        if variant.temperature:
+            address = job.at.temperature + first_row * self.dtype.itemsize
+            sharpness = 1.0 / Span(self.dtype, address, self.group_rows, rows_left).load()
         return Group(
             first_row,
             rows_left,
@@ -121,6 +126,7 @@ class RowAccess:
             any_lane(live),
             ~any_lane(~live),
             any_lane(given == BAD),
+            sharpness,
         )
 
     # One number a row.
@@ -283,9 +289,18 @@ class RowAccess:
         tanh, slope = tanh_and_slope(scaled)
         return tanh * job.settings.softcap, slope
 
-    def below_top(self, job: LossJob, x: Vec, top: Vec) -> tuple[Vec, Operand]:
+    def over_temperature(self, group: Group, x: Vec) -> Vec:
+        """It has a lane a row, or all the lanes."""
+        if not self.variant.temperature:
+            return x
+        is_per_row = x.lanes == self.group_rows
+        sharpness = group.sharpness if is_per_row else self.to_lanes(group.sharpness)
+        return x * sharpness
+
+    def below_top(self, job: LossJob, group: Group, x: Vec, top: Vec) -> tuple[Vec, Operand]:
         """z - top, and the softcap's slope."""
         z, slope = self.cap(job, self.scale(job, x))
+        z = self.over_temperature(group, z)
         return maximum(z - top, job.settings.floor) if self.variant.floor else z - top, slope
 
     def finish(self) -> None:

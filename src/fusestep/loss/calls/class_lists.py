@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._kernels.labels import require
-from .._kernels.transfers import taken_from_caller
+from ..._kernels.labels import require
+from ..._kernels.transfers import taken_from_caller
 from .arguments import LABEL_DTYPES, check_tensor
 
 
@@ -14,11 +14,10 @@ def checked_classes(name: str, classes: Tensor, logits: Tensor, may_be_on_host: 
     check_tensor(name, classes, None if on_host else logits.device)
     if classes.dtype not in LABEL_DTYPES:
         raise TypeError(f"{name} has dtype {classes.dtype}: expected integer classes")
-    rows, is_list = list(logits.shape[:-1]), name != "target"
-    if list(classes.shape[:-1] if is_list else classes.shape) != rows or (
-        is_list and not classes.ndim
-    ):
-        expected = f"{rows} and one more axis" if is_list else rows
+    rows = list(logits.shape[:-1])
+    more_axes = 0 if name == "target" else 1
+    if classes.ndim != len(rows) + more_axes or list(classes.shape[: len(rows)]) != rows:
+        expected = f"{rows} and one more axis" if more_axes else rows
         raise ValueError(
             f"{name} has shape {list(classes.shape)}: expected {expected}, for logits "
             f"{list(logits.shape)} with the classes last"
@@ -26,8 +25,8 @@ def checked_classes(name: str, classes: Tensor, logits: Tensor, may_be_on_host: 
     return taken_from_caller(name, classes.long(), logits.device)
 
 
-def sorted_set(name: str, ids: Tensor, live: Tensor | None, classes: int) -> Tensor:
-    """Each row in rising order, so its padding first. Rows that are not live are all padding."""
+def checked_list(name: str, ids: Tensor, live: Tensor | None, classes: int) -> Tensor:
+    """The same ids, but that the rows that are not live are all padding."""
     if not (ids.shape[-1] and classes):
         raise ValueError(
             f"{name} has {ids.shape[-1]} ids a row, of {classes} classes: expected at least one"
@@ -35,8 +34,11 @@ def sorted_set(name: str, ids: Tensor, live: Tensor | None, classes: int) -> Ten
     ids = ids if live is None else ids.where(live.unsqueeze(-1), -1)
     expected = f"is out of bounds: expected a class in [0, {classes}), or -1 as padding"
     require((ids >= -1) & (ids < classes), IndexError, name, ids, expected)
+    return ids.contiguous()
+
+
+def first_places(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """For each id: where in its row it first comes, and whether that is where it stands."""
     ordered, places = ids.sort(stable=True)
-    is_new = (ordered.diff(prepend=ordered[..., :1] - 1) != 0) | (ordered < 0)
-    is_new = torch.empty_like(is_new).scatter(-1, places, is_new)
-    require(is_new, ValueError, name, ids, "is repeated in its row: expected each class once")
-    return ordered
+    first = places.gather(-1, torch.searchsorted(ordered, ids))
+    return first, first == torch.arange(ids.shape[-1], device=ids.device)

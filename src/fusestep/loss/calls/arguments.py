@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._kernels.contract import FLOAT_DTYPES, LogitTransform, LossSpec, row_shape, working_dtype
-from .._kernels.transfers import refuse_host_read_in_capture, taken_from_caller, to_device
-from .schema import as_tensor
+from ..._kernels.contract import FLOAT_DTYPES, LogitTransform, LossSpec, row_shape, working_dtype
+from ..._kernels.transfers import refuse_host_read_in_capture, taken_from_caller, to_device
+from ..autograd.schema import as_tensor
 
 REDUCTIONS = ("mean", "sum", "none")
 _SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
@@ -87,6 +87,24 @@ def checked_mask(mask: Tensor | None, logits: Tensor, may_be_on_host: bool) -> T
             "one for each row"
         )
     return taken_from_caller("mask", mask.bool(), logits.device)
+
+
+def checked_expectation(expect: str | None, default: str = "rows") -> str:
+    if expect not in (None, "rows", "sum", "any"):
+        raise ValueError(f"expect is {expect!r}: expected None, 'rows', 'sum' or 'any'")
+    return expect or default
+
+
+def checked_mix(mix: Any) -> tuple[float, float]:
+    if not isinstance(mix, (tuple, list)) or len(mix) != 2:
+        raise TypeError(
+            f"mix is {mix!r}: expected two numbers, the weights of the divergence and of the "
+            "cross-entropy"
+        )
+    soft, hard = (_number("mix", weight) for weight in mix)
+    if not (0 <= soft < math.inf and 0 <= hard < math.inf):
+        raise ValueError(f"mix is {mix!r}: expected finite numbers, at least 0")
+    return soft, hard
 
 
 def checked_share(name: str, share: float) -> float:
@@ -196,12 +214,15 @@ def checked_weight(
     return weight.to(working_dtype(like.dtype))
 
 
-def _checked_sample_weight(weight: Tensor, rows: Sequence[int], like: Tensor) -> Tensor | None:
+def broadcasts_to_rows(shape: Sequence[int], rows: Sequence[int]) -> bool:
     """Axes of size 1 broadcast. Missing axes do not, since (B,) could pass for the tokens' axis."""
+    sizes = zip(shape, rows, strict=False)
+    return len(shape) in (0, len(rows)) and all(size in (full, 1) for size, full in sizes)
+
+
+def _checked_sample_weight(weight: Tensor, rows: Sequence[int], like: Tensor) -> Tensor | None:
     check_tensor("sample_weight", weight)
-    sizes = zip(weight.shape, rows, strict=False)
-    broadcasts = weight.ndim in (0, len(rows)) and all(size in (full, 1) for size, full in sizes)
-    if broadcasts and weight.shape != tuple(rows):
+    if broadcasts_to_rows(weight.shape, rows) and weight.shape != tuple(rows):
         weight = weight.expand(rows)
     return checked_weight("sample_weight", weight, rows, "row (an axis of size 1 broadcasts)", like)
 

@@ -8,8 +8,8 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
-from .._kernels.tensors.memory import PLAIN_TYPES, is_wrapper
-from .._torch import dispatch_modes, hooks_packed_for, in_torch_func, takes_any_op
+from ..._kernels.tensors.memory import PLAIN_TYPES, is_wrapper
+from ..._torch import dispatch_modes, hooks_packed_for, in_torch_func, takes_any_op
 from .base import Tensors
 
 
@@ -53,15 +53,6 @@ def backward_needs_torch_operations(upstreams: Tensors) -> bool:
     except RuntimeError:  # a batched gradient has none
         return True
     return torch.is_grad_enabled()
-
-
-def hooks_are_active() -> bool:
-    """Saved-tensor hooks, as offloading and non-reentrant checkpointing install them."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
 
 
 def made_under_hooks(tensor: Tensor) -> bool:

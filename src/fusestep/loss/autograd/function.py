@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch import saved_tensor_hooks
 from . import modes
 from .base import Flags, Loss, Tensors
-from .ops import LossOps
+from .ops import Arguments, LossOps, unpacked
 
 Run = Callable[..., list[Tensor]]
 
@@ -28,36 +29,26 @@ class _Context(NamedTuple):
     varying: Tensor | None = None  # see `schema.split_off_varying`
 
 
-def scaled_gradients(
-    grads: Tensors, factor: Tensor, operands: Tensors, wanted: Flags
-) -> list[Tensor]:
-    """Uses up `grads`. A GPU also narrows each to its operand's dtype, in the same pass.
-
-    A CPU would do that through a wide temporary, so there it is left to autograd.
-    """
-    results = []
-    for grad, operand in zip(grads, compress(operands, wanted), strict=True):
-        narrows = not grad.is_cpu and grad.dtype is not operand.dtype
-        out = torch.empty_like(grad, dtype=operand.dtype) if narrows else grad
-        results.append(torch.mul(grad, factor, out=out))
-    return results
-
-
 def _remember(ctx: Any, context: _Context, tensors: Tensors, kept: Tensors) -> None:
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
     # Saved-tensor hooks may hand back other values than forward saw, which `kept` would not fit.
     # They also switch off the check that stops others from using an overwritten tensor.
-    hooked = modes.hooks_are_active()
-    if context.inplace and (hooked or modes.made_under_hooks(tensors[0])):
+    is_hooked = saved_tensor_hooks() is not None
+    if context.inplace and (is_hooked or modes.made_under_hooks(tensors[0])):
         context = context._replace(inplace=False)
-    ctx.context, ctx.kept = context, [] if hooked and not context.loss.keeps_under_hooks else kept
+    if is_hooked and not context.loss.keeps_under_hooks:
+        kept = []
+    ctx.context = context
+    ctx.kept = kept
 
 
 def _backward(ctx: Any, upstreams: Tensors, needed: Flags) -> list[Tensor | None]:
     """A gradient, or None, for each of the loss's tensors."""
-    context, tensors = ctx.context, ctx.saved_tensors
-    kept, ctx.kept = ctx.kept, []  # freed now, so a second pass works it out again
+    context = ctx.context
+    tensors = ctx.saved_tensors
+    kept = ctx.kept
+    ctx.kept = []  # It is freed now, so a second pass works it out again.
     used = [upstream for upstream in upstreams if upstream is not None]
     if not used:
         return [None] * len(needed)
@@ -68,42 +59,34 @@ def _backward(ctx: Any, upstreams: Tensors, needed: Flags) -> list[Tensor | None
         grads = _backward_by_reference(loss, tensors, upstreams, needed)
     else:
         as_op = context.is_op or modes.intercepted([*tensors, *used])
-        wanted = list(needed[:operands])
+        wanted = list(map(bool, needed[:operands]))
         grads = _backward_by_kernels(context, tensors, kept, upstreams, wanted, as_op)
-    return [grads.pop(0) if is_needed else None for is_needed in needed]
+    return unpacked(grads, needed)
 
 
 def _backward_by_kernels(
     context: _Context,
     tensors: Tensors,
-    kept: Tensors,
+    kept: list[Tensor],
     upstreams: Tensors,
     wanted: Flags,
     as_op: bool,
 ) -> list[Tensor]:
     loss = context.loss
-    if any(loss.early):
-        if kept and loss.early == wanted:
-            return _finish_early_gradients(tensors, kept, upstreams[0], wanted, as_op)
-        kept = []
+    if kept and loss.keeps_gradients:
+        finished = loss.finish_gradients(loss.named(tensors), kept, upstreams, wanted, as_op)
+        if finished is not None:
+            return finished
+        kept.clear()
     if as_op:
-        return context.ops.backward(loss, context.varying, tensors, kept, upstreams, wanted)
+        call = Arguments(tensors, context.varying, loss)
+        return context.ops.backward(call, kept, upstreams, wanted)
 
-    grads = loss.backward(tensors, kept, upstreams, wanted, context.inplace)
+    grads = loss.backward(loss.named(tensors), kept, upstreams, wanted, context.inplace)
     if grads[0] is tensors[0]:
         torch.autograd.graph.increment_version(tensors[0])  # a kernel wrote through its address
         grads[0] = tensors[0].detach()
     return grads
-
-
-def _finish_early_gradients(
-    tensors: Tensors, kept: Tensors, upstream: Tensor, wanted: Flags, out_of_place: bool
-) -> list[Tensor]:
-    missing_factor, *grads = kept
-    factor = upstream * missing_factor
-    if out_of_place:
-        return [grad * factor for grad in grads]
-    return scaled_gradients(grads, factor, tensors, wanted)
 
 
 def _backward_by_reference(
@@ -116,7 +99,7 @@ def _backward_by_reference(
             tensor.view_as(tensor) if is_needed else tensor
             for tensor, is_needed in zip_longest(tensors, needed)
         ]
-        outputs = loss.reference(aliases)
+        outputs = loss.reference(loss.named(aliases))
     used = [index for index, upstream in enumerate(upstreams) if upstream is not None]
     grads = torch.autograd.grad(
         [outputs[index] for index in used],
@@ -133,7 +116,8 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *operands: Any) -> tuple[Tensor, ...]:
         context, tensors, detached_outputs = call
-        results, outputs = context.loss.forward(tensors), context.loss.outputs
+        results = context.loss.forward(context.loss.named(tensors))
+        outputs = context.loss.outputs
         differentiable = sum(outputs)
         detached_outputs += results[differentiable : len(outputs)]
         _remember(ctx, context, tensors, kept=results[len(outputs) :])
@@ -148,28 +132,30 @@ def _make_differentiable(ops: LossOps) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
         tensors, varying, loss = ops.parse(inputs)
         ctx.mark_non_differentiable(*output[sum(loss.outputs) :])
+        ctx.present = [tensor is not None for tensor in tensors]
         context = _Context(loss, ops, is_op=True, varying=varying)
-        _remember(ctx, context, tensors, kept=output[len(loss.outputs) :])
+        _remember(ctx, context, tensors, kept=list(output[len(loss.outputs) :]))
 
     def backward(ctx: Any, upstreams: Tensors) -> tuple[Any, ...]:
-        needed, differentiable = ctx.needs_input_grad, sum(ctx.context.loss.outputs)
-        grads = _backward(ctx, upstreams[:differentiable], needed[: ops.tensor_count])
-        return *grads, *[None] * (len(needed) - len(grads))
+        needed, *others = ctx.needs_input_grad
+        differentiable = sum(ctx.context.loss.outputs)
+        grads = _backward(ctx, upstreams[:differentiable], unpacked(needed, ctx.present))
+        return list(compress(grads, ctx.present)), *[None] * len(others)
 
     for op in (ops.forward_ops.plain, ops.forward_ops.reading_host):
         op.register_autograd(backward, setup_context=setup_context)
 
 
-def with_autograd(name: str, kind: Any, tensor_names: Sequence[str]) -> Run:
+def with_autograd(name: str, kind: Any) -> Run:
     """Registers `fusestep::<name>` for a kind of `Loss`, and gives the function that runs one."""
-    ops = LossOps(name, kind, tensor_names)
+    ops = LossOps(name, kind)
     _make_differentiable(ops)
 
     def run(loss: Loss, tensors: Tensors, inplace: bool = False) -> list[Tensor]:
         """The outputs. `inplace` lets backward overwrite the first tensor."""
         others_learn = modes.any_requires_grad(tensors[loss.operands :])
         if others_learn or modes.needs_torch_operations(tensors):
-            return loss.reference(tensors)
+            return loss.reference(loss.named(tensors))
         if modes.intercepted(tensors):
             return ops.forward(loss, tensors)
         detached_outputs: list[Tensor] = []

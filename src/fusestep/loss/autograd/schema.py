@@ -9,7 +9,7 @@ from torch import Tensor
 
 _SCHEMA_TYPES: dict[Any, str] = {kind: kind.__name__ for kind in (bool, int, float, str)}
 _SCHEMA_TYPES |= {int | None: "int?", float | None: "float?"}
-_SCHEMA_TYPES |= {Sequence[bool]: "bool[]", torch.dtype: "ScalarType"}
+_SCHEMA_TYPES |= {Sequence[bool]: "bool[]", Sequence[int]: "int[]", torch.dtype: "ScalarType"}
 
 
 class OptionsSchema:

@@ -11,12 +11,12 @@ Flags = Sequence[bool]
 
 
 class Loss(ABC):
-    """A dataclass of options. Its methods take the call's tensors, always in one order."""
+    """A dataclass of options. Its methods take the call's tensors, as `named` gives them."""
 
-    operands = 1  # how many of the tensors, from the first, `backward` can differentiate
-    # For each operand: whether forward computes its gradient, but for one factor. If any is set,
-    # what forward keeps is that factor, followed by those gradients.
-    early: Flags = ()
+    @property
+    def operands(self) -> int:
+        """How many of the tensors, from the first, `backward` can differentiate."""
+        return 1
 
     @property
     def outputs(self) -> tuple[bool, ...]:
@@ -29,20 +29,35 @@ class Loss(ABC):
         return False
 
     @abstractmethod
-    def reference(self, tensors: Tensors) -> list[Tensor]:
+    def named(self, tensors: Tensors) -> Any:
+        """A record of the tensors, which autograd and the ops hold as a plain list."""
+
+    @abstractmethod
+    def reference(self, tensors: Any) -> list[Tensor]:
         """The outputs, from torch operations that autograd can differentiate in any way."""
 
     @abstractmethod
-    def forward(self, tensors: Tensors) -> list[Tensor]:
+    def forward(self, tensors: Any) -> list[Tensor]:
         """The outputs, followed by what is kept for the first backward pass."""
 
     @abstractmethod
-    def empty_results(self, tensors: Tensors) -> list[Tensor]:
+    def empty_results(self, tensors: Any) -> list[Tensor]:
         """The shapes and dtypes of forward's results, from tensors that need hold no data."""
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether what forward keeps is for `finish_gradients`, and not for `backward`."""
+        return False
+
+    def finish_gradients(
+        self, tensors: Any, kept: Tensors, upstreams: Tensors, wanted: Flags, is_traced: bool
+    ) -> list[Tensor] | None:
+        """The wanted gradients, if what forward kept gives them. Untraced, it may use that up."""
+        return None
 
     @abstractmethod
     def backward(
-        self, tensors: Tensors, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
+        self, tensors: Any, kept: Tensors, upstreams: Tensors, wanted: Flags, inplace: bool
     ) -> list[Tensor]:
         """The wanted gradients. An output that was not used has an upstream gradient of None.
 

@@ -1,0 +1,1 @@
+"""From a public call to a row loss: its checked arguments, and what runs it."""
