@@ -46,6 +46,13 @@ def test_the_torchrun_example_learns_and_resumes_on_fewer_ranks(tmp_path):
     assert second[40] < 0.7 * first[0]
 
 
+@pytest.mark.slow
+def test_the_average_of_bfloat16_weights_is_as_good_as_a_float32_one():
+    output = run_python("from examples.average import main; main()").stdout
+    wide, torchs, ours, _ = map(float, re.findall(r"held-out loss (\S+)", output))
+    assert abs(ours - wide) < 0.01 < torchs - wide
+
+
 def test_the_muon_example_learns():
     code = "from examples.pretrain import main; main()"
     output = run_python(code, "--steps", 36, "--no-compile").stdout

@@ -115,6 +115,12 @@ def with_whole_runs(tensor: Any, axis: int, run: int) -> Tensor:
     return _on_mesh(lambda t: t.redistribute(placements=placements), tensor.detach())
 
 
+def require_no_partial(params: Sequence[Any]) -> None:
+    for placements in {param.placements for param in params}:
+        if any(placement.is_partial() for placement in placements):
+            raise ValueError(f"a parameter has placements {placements}: expected no Partial")
+
+
 def first_element(tensor: Any) -> int:
     """Where this rank's shard starts if the shards are laid end to end.
 
@@ -122,8 +128,6 @@ def first_element(tensor: Any) -> int:
     """
     if not is_dtensor(tensor):
         return 0
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise ValueError(f"a parameter has placements {tensor.placements}: expected no Partial")
     shape, corner = shard_box(tensor)
     return sum(
         start * math.prod(shape[:axis]) * math.prod(tensor.shape[axis + 1 :])

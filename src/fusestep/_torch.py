@@ -3,9 +3,10 @@
 Every supported torch has them all.
 """
 
+import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -62,11 +63,30 @@ def compiler_failure() -> type[Exception]:
     return getattr(sys.modules.get("torch._dynamo.exc"), "BackendCompilerFailed", RuntimeError)
 
 
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def _saved_by(node: Any) -> list[Any]:
+    kind: type = type(node)
+    found = [getattr(node, name) for name in _saved_names(kind)]
+    return [each for item in found for each in (item if isinstance(item, tuple) else [item])]
+
+
 def hooks_packed_for(node: Any) -> list[bool]:
     """For each tensor that an autograd node saved: whether saved-tensor hooks may hold it."""
-    found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
-    saved = [each for item in found for each in (item if isinstance(item, tuple) else [item])]
-    return [each.unpack_hook is not None for each in saved]
+    return [each.unpack_hook is not None for each in _saved_by(node)]
+
+
+def tensors_saved_by(node: Any) -> Iterator[Tensor]:
+    """Those that an autograd node holds, saved or as a custom function's attributes.
+
+    No hook is run, so what one has packed into something else is left out.
+    """
+    held = [each.data for each in _saved_by(node)]
+    held += getattr(node, "__dict__", {}).values()
+    return (value for value in held if isinstance(value, Tensor))
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
@@ -113,6 +133,7 @@ def wrapped_module(module: torch.nn.Module) -> torch.nn.Module | None:
 
 assert_async: Callable[[Tensor, str], None] = torch._assert_async
 copy_each: Callable[[list[Tensor], list[Any]], Any] = torch._foreach_copy_
+lerp_each: Callable[[list[Tensor], list[Tensor], float], Any] = torch._foreach_lerp_
 
 
 # Several processes.

@@ -224,6 +224,29 @@ def _lean_adam() -> Pairs:
     return pairs
 
 
+def _tracked_adam() -> Pairs:
+    """The average and the report. The second weight rests at the second step."""
+    params, pairs = [torch.randn(size).bfloat16() for size in (33_001, 7)], Pairs()
+    ours = AdamW(params, 0.1, ema_decay=0.75)
+    masters = averages = [param.double() for param in params]
+    for moving in (params, params[:1]):
+        ours.zero_grad()
+        grads = [torch.randn_like(param) for param in moving]
+        for param, grad in zip(moving, grads, strict=True):
+            param.grad = grad
+        with ours.reporting() as report:
+            ours.step()
+        before = masters
+        masters = [ours.full_precision_state(p, "master")["master"].double() for p in params]
+        averages = [old.lerp(new, 0.25) for old, new in zip(averages, masters, strict=True)]
+        pairs += [
+            (report.grad_norm[0], grads[0].double().norm()),
+            (report.update_norm[0], (masters[0] - before[0]).norm()),
+            (report.weight_norm[0], masters[0].norm()),
+        ]
+    return [*pairs, *zip((ours.state[p]["ema"] for p in params), averages, strict=True)]
+
+
 def _muon(dtype: torch.dtype, **options: Any) -> Pairs:
     """As `_lean_adam`. The weights start as small as a step, so that comparing them tests it."""
     params, pairs = [torch.randn(shape).to(dtype) / 64 for shape in ((103, 41), (9, 9))], Pairs()
@@ -271,6 +294,7 @@ def _checks() -> Iterator[tuple[str, Callable[[], Pairs]]]:
     yield "top k, and the divergence from it, float32", functools.partial(_top_k, torch.float32)
     yield "support and temperatures, float32", functools.partial(_sampled_scores, torch.float32)
     yield "Adam, split master and 8-bit moments", _lean_adam
+    yield "Adam, an average and a report", _tracked_adam
     yield "Muon, float32", functools.partial(_muon, torch.float32)
     lean = functools.partial(_muon, torch.bfloat16, weight_update="split", state_dtype="8bit")
     yield "Muon, split master and 8-bit momentum", lean

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ def train(model, batches, in_backward, **options):
     return optimizer
 
 
+@mock.patch("fusestep.optim.in_backward.BUCKET_BYTES", 0)
 def main(device, folder):
     backend = dist.get_default_backend_for_device(device)  # so nothing can reduce a CPU tensor
     dist.init_process_group(backend, f"file://{folder}/store", world_size=1, rank=0)

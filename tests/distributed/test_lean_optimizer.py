@@ -1,6 +1,7 @@
 """Split masters, 8-bit moments and stepping in backward, on two ranks against one process."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.optim.test_checkpoints import assert_same
 
 LEANEST = {"weight_update": "stochastic", "state_dtype": "8bit"}
 MODES = [LEANEST, {"weight_update": "split", "state_dtype": "8bit"}]
+without_buckets = mock.patch("fusestep.optim.in_backward.BUCKET_BYTES", 0)
 
 
 def network(sharded):
@@ -47,6 +49,7 @@ def build(sharded, **options):
     return model, fusestep.AdamW(model.parameters(), **options)
 
 
+@without_buckets
 def _matches_one_process(options):
     expected = train(*build(False, **options), range(3))
     for in_backward in (False, True):
@@ -64,6 +67,7 @@ def test_fsdp_matches_one_process(on_two_ranks, options):
     on_two_ranks(_matches_one_process, options)
 
 
+@without_buckets
 def _freed_in_backward():
     model, optimizer = build(True, **LEANEST)
     last, steps = model[2].weight, []
@@ -98,6 +102,7 @@ def test_shards_that_would_split_a_block_are_gathered(on_two_ranks):
     on_two_ranks(_other_axes)
 
 
+@without_buckets
 def _refused():
     for wrap in (DistributedDataParallel, replicate):
         model = wrap(network(False))

@@ -24,17 +24,25 @@ def run(folder, optim_args, kind=fusestep.hf.Trainer, resume=None, build=model, 
     return instance
 
 
+def averages(instance):
+    with instance.optimizer.optimizer.ema_weights():
+        return [param.clone() for param in instance.model.parameters()]
+
+
 def test_stepping_in_backward_and_resuming_change_no_bit(tmp_path, monkeypatch):
-    plain, early = run(tmp_path / "a", LEAN), []
+    monkeypatch.setattr("fusestep.optim.in_backward.BUCKET_BYTES", 0)
+    plain, early = run(tmp_path / "a", f"{LEAN},ema_decay=0.5"), []
+    assert not torch.equal(averages(plain)[0], next(plain.model.parameters()))
     optimizer = plain.optimizer.optimizer
     assert "exp_avg_codes" in optimizer.state[plain.model.lm_head.weight]
     assert optimizer.param_groups[1]["weight_update"] == "stochastic"
     step_one = fusestep.AdamW._step_alone
     monkeypatch.setattr(fusestep.AdamW, "_step_alone", lambda *a: early.append(step_one(*a)))
-    typed = " state_dtype = 8bit, weight_update='stochastic', step_in_backward=True,"
+    typed = " state_dtype = 8bit, weight_update='stochastic', step_in_backward=True, ema_decay=.5,"
     for resume in (None, tmp_path / "a" / "checkpoint-3"):
         found = run(tmp_path / "b", typed, resume=resume)
         torch.testing.assert_close(results(found)[1], results(plain)[1], atol=0, rtol=0)
+        torch.testing.assert_close(averages(found), averages(plain), atol=0, rtol=0)
     assert len(early) == 5 * len(list(plain.model.parameters()))
 
 

@@ -27,6 +27,7 @@ HOT = ("forward_kernel", "backward_kernel", "adam_kernel", "squares_kernel")
 HOT += (
     "momentum_kernel",
     "descend_kernel",
+    "hold_kernel",
     "divergence_forward_kernel",
     "divergence_backward_kernel",
 )
@@ -83,6 +84,25 @@ def muon_step(dtype, **options):
     fusestep.Muon([param], **options).step()
 
 
+def tracked_steps(kind, dtype, **options):
+    """With an average and a report, and then with a weight at rest."""
+    param = torch.zeros(64, 64, dtype=dtype)
+    param.grad = torch.zeros_like(param)
+    optimizer = kind([param], ema_decay=0.99, **options)
+    with optimizer.reporting():
+        optimizer.step()
+    param.grad = None
+    optimizer.step()
+
+
+def skipped_report():
+    optimizer = fusestep.AdamW([param := torch.zeros(4096, dtype=BF16)], fused=True)
+    param.grad = torch.zeros_like(param)
+    optimizer.found_inf = torch.ones(())
+    with optimizer.reporting():
+        optimizer.step()
+
+
 def step_with_float16_moments():
     grad, m, v, rounded = torch.zeros(4, 64, dtype=F16)
     options = {"weight_decay_mode": 1, "write_delta": True}
@@ -110,6 +130,9 @@ WITHIN_BUDGET = {
     "Adam, masters, clipped": lambda: step(BF16, max_grad_norm=1.0),
     "Adam, stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
     "Adam, split masters": lambda: step(BF16, weight_update="split"),
+    "Adam, float32, tracked": lambda: tracked_steps(fusestep.AdamW, F32),
+    "Adam, masters, tracked": lambda: tracked_steps(fusestep.AdamW, BF16),
+    "masters, skipped and reported": skipped_report,
     "Muon, 8-bit": lambda: muon_step(BF16, weight_update="stochastic", state_dtype="8bit"),
 }
 # Arithmetic may limit these, or the work that is done once a row. Each has its own count.
@@ -139,6 +162,10 @@ WITHOUT_BUDGET = {
     "divergence, capped heads": divergence_of_capped_heads,
     "log_prob": through_log_prob,
     "Adam, float64": lambda: step(F64, amsgrad=True, max_grad_norm=1.0),
+    "Adam, 8-bit, tracked": lambda: tracked_steps(
+        fusestep.AdamW, BF16, weight_update="stochastic", state_dtype="8bit"
+    ),
+    "Muon, tracked": lambda: tracked_steps(fusestep.Muon, BF16, weight_update="split"),
     "Adam, float16 moments": step_with_float16_moments,
 }
 CASES = WITHIN_BUDGET | PINNED | WITHOUT_BUDGET
@@ -195,6 +222,9 @@ def bytes_an_element(launch):
     arguments = launch.arguments
     if launch.name == "squares_kernel":
         return arguments["DTYPE"].itemsize
+    if launch.name == "hold_kernel":  # only an average is written
+        dtypes = arguments["DTYPES"]
+        return sum(dtype.itemsize for dtype in (*dtypes, dtypes.average) if dtype is not None)
     if "DTYPES" in arguments:  # all but the gradient are read and written
         dtypes = arguments["DTYPES"]
         sizes = [dtype.itemsize for dtype in dtypes._replace(scales=None) if dtype is not None]

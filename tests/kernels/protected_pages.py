@@ -130,6 +130,20 @@ def run_steps(fence, params, optimizer):
         state.update({key: fence(tensor) for key, tensor in state.items()})
     optimizer.step()
     assert all(state["step"] == 2 for state in optimizer.state.values())
+    if optimizer.defaults["ema_decay"] is not None:
+        run_tracked_steps(fence, params, optimizer)
+
+
+def run_tracked_steps(fence, params, optimizer):
+    """A report of a step, and of a skipped one; then the averages of weights at rest."""
+    for limit in (None, 1e-9):
+        optimizer.param_groups[0]["skip_above"] = limit
+        with fence, optimizer.reporting() as report:
+            optimizer.step()
+        expected = torch.stack([param.grad.double().norm() for param in params])
+        torch.testing.assert_close(report.grad_norm.float(), expected.float())
+    optimizer.zero_grad()
+    optimizer.step()
 
 
 def run_adam_with_delta(fence, dtype):
@@ -168,10 +182,11 @@ def main(dtype):
         run_adam(fence, dtype)
         run_adam_with_delta(fence, dtype)
         if dtype is torch.bfloat16:
+            run_adam(fence, dtype, weight_update="split", state_dtype="8bit", ema_decay=0.9)
             run_adam(fence, dtype, weight_update="stochastic", state_dtype=dtype)
             run_adam(fence, dtype, weight_update="split", state_dtype="8bit")
             run_muon(fence, dtype, weight_update="split", state_dtype="8bit")
         if dtype is torch.float32:
             run_adam(fence, dtype, state_dtype="8bit")
-            run_muon(fence, dtype)
+            run_muon(fence, dtype, ema_decay=0.9)
             run_gemm(fence)

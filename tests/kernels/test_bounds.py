@@ -26,12 +26,12 @@ def test_every_tensor_may_touch_a_protected_page(dtype):
 PRINT_ASSEMBLY = """
     import torch
     from fusestep._kernels.cpu.build import compile_kernel
-    from fusestep._kernels.cpu.jobs import UpdateDtypes, AdamVariant, LossVariant
+    from fusestep._kernels.cpu.jobs import UpdateDtypes, UpdateVariant, LossVariant
 
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
         lanes = 32 if dtype is torch.float64 else 64
         dense = LossVariant(dtype, dtype, lanes, lanes, False, True, *[False] * 7)
-        adam = AdamVariant(UpdateDtypes(*[dtype] * 4, None, None), False, False, True, False)
+        adam = UpdateVariant(UpdateDtypes(*[dtype] * 4))
         variants = {"loss_forward": dense, "loss_backward": dense, "adam": adam}
         for name, variant in {**variants, "sum_of_squares": dtype}.items():
             print(compile_kernel(name, variant, "kernel")._library.get_asm_str(), end="\\f")

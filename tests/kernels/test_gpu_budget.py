@@ -61,6 +61,7 @@ EACH_KERNEL = [
     "bfloat16, divergence at beta 0.5",
     "Adam, masters, clipped",
     "Muon, 8-bit",
+    "Adam, masters, tracked",
 ]
 
 
@@ -69,7 +70,7 @@ def compiled(target, cases):
     done = run_python(code, TRITON_INTERPRET=None, timeout=900)
     assert "error" not in done.stderr
     reports = [json.loads(line) for line in done.stdout.splitlines()]
-    small = {"reduce_kernel", "prepare_kernel", "count_kernel", "total_kernel"}
+    small = {"reduce_kernel", "prepare_kernel", "count_kernel", "total_kernel", "sums_kernel"}
     assert {report["kernel"] for report in reports} == {*HOT, *small}
     assert {report["case"] for report in reports} == {*cases}
     return reports

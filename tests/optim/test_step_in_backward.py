@@ -9,7 +9,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
+from fusestep.optim import in_backward as stepping
 from tests.optim.test_checkpoints import assert_same
+
+
+@pytest.fixture(autouse=True)
+def _no_bucket(monkeypatch):
+    """These models are so small that one bucket would take all their gradients."""
+    monkeypatch.setattr(stepping, "BUCKET_BYTES", 0)
 
 
 class Tied(nn.Module):
@@ -143,6 +150,68 @@ def test_a_gradient_is_freed_before_the_next_layers_is_made():
     assert held == [0] * 5 + [0, 1, 2, 3, 4]
     assert all(state["step"] == 1 for state in optimizer.state.values())
     assert len(pickle.loads(pickle.dumps(optimizer)).state) == 5
+
+
+def test_small_gradients_wait_for_one_bucket_at_most(monkeypatch, kernel_calls):
+    monkeypatch.setattr(stepping, "BUCKET_BYTES", 3 * 4 * 4 * 4)
+    model, held = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(7))), []
+    plain = copy.deepcopy(model)
+    for param in model.parameters():
+        param.register_hook(lambda _: held.append(sum(m.weight.grad is not None for m in model)))
+    with fusestep.AdamW(model.parameters()).step_in_backward():
+        model(torch.ones(4)).sum().backward()
+    assert held == [0, 1, 2, 0, 1, 2, 0]
+    assert len(kernel_calls) == 3
+    plain(torch.ones(4)).sum().backward()
+    fusestep.AdamW(plain.parameters()).step()
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+class KeepsItsWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weights):
+        (ctx.weight,) = weights
+        return x @ ctx.weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.weight.T, None
+
+
+EARLY_READS = {
+    "data": lambda x, w: x @ w.data,
+    "a view of data": lambda x, w: x * w.data[1],
+    "detach": lambda x, w: x @ w.detach(),
+    "a second leaf": lambda x, w: x @ w.data.requires_grad_().T,
+    "an attribute": lambda x, w: KeepsItsWeight.apply(x, [w]),
+    "checkpointed data": lambda x, w: checkpoint(lambda x: x @ w.data, x, use_reentrant=False),
+    "checkpointed": lambda x, w: checkpoint(lambda x: x @ w.T.detach(), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("read", EARLY_READS)
+def test_an_earlier_layer_that_reads_a_weight_outside_autograd_sees_its_old_value(read):
+    results, freed = [], []
+    for in_backward in (True, False):
+        torch.manual_seed(0)
+        first, shared, last = params = [torch.randn(4, 4, requires_grad=True) for _ in range(3)]
+        first.register_hook(lambda _, last=last: freed.append(last.grad is None))
+        optimizer = fusestep.Adam(params, 0.5)
+        with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+            (EARLY_READS[read](first.sin(), shared) @ shared @ last).square().sum().backward()
+        optimizer.step()
+        results.append([optimizer.state[param] for param in params])
+    assert_same(*results)
+    assert freed == [True, False]  # the other weights do not wait
+
+
+def test_a_compiled_layers_own_weights_do_not_wait():
+    layers, freed = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
+    layers[0].weight.register_hook(lambda _: freed.append(layers[1].weight.grad is None))
+    layers[1].compile(backend="aot_eager")
+    with fusestep.Adam(layers.parameters()).step_in_backward():
+        layers(torch.ones(2, 4)).sum().backward()
+    assert freed == [True]
 
 
 def test_two_optimizers_share_a_backward():

@@ -6,7 +6,15 @@ from typing import Any
 
 from torch import bfloat16
 
-from .optimizers import adamw, muon
+from .optimizers import (
+    adamw,
+    adamw_averaged,
+    adamw_groups,
+    adamw_in_backward,
+    adamw_reported,
+    adamw_sharded,
+    muon,
+)
 from .post_training import (
     distillation,
     linear_distillation,
@@ -28,6 +36,11 @@ _SPLIT: dict[str, Any] = {"dtype": bfloat16, "weight_update": "split"}
 _8BIT: dict[str, Any] = {**_STOCHASTIC, "state_dtype": "8bit"}
 _MASTERS: dict[str, Any] = {"dtype": bfloat16, "max_grad_norm": 1.0}
 _LARGE_HEAD: dict[str, Any] = {"width": 2048, "classes": 128256, "dtype": bfloat16}  # Llama 3.2 1B
+_HOST_BOUND: Cases = {
+    "adamw 448 groups": partial(adamw_groups, tensors=448, size=4096),
+    "adamw 290 DTensors": partial(adamw_sharded, tensors=290, size=4096),
+    "adamw 290 in backward": partial(adamw_in_backward, tensors=290, size=4096),
+}
 
 CPU_CASES: Cases = {
     "loss 2048x32000": partial(loss, shape=(2048, 32000)),
@@ -81,6 +94,9 @@ CPU_CASES: Cases = {
     "adamw 64M bfloat16 split": partial(adamw, tensors=16, size=4_000_000, **_SPLIT),
     "adamw 64M bfloat16 8bit": partial(adamw, tensors=16, size=4_000_000, **_8BIT),
     "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),
+    "adamw 64M averaged": partial(adamw_averaged, tensors=16, size=4_000_000),
+    "adamw 64M reported": partial(adamw_reported, tensors=16, size=4_000_000),
+    **_HOST_BOUND,
     "muon 4x384": partial(muon, layers=4, width=384),
     "muon 4x768": partial(muon, layers=4, width=768),
 }
@@ -119,6 +135,9 @@ GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
     "adamw 1B bfloat16 8bit": partial(adamw, tensors=250, size=4_000_000, **_8BIT),
     "adamw 1B bfloat16 split": partial(adamw, tensors=250, size=4_000_000, **_SPLIT),
     "adamw 1B bfloat16 masters clipped": partial(adamw, tensors=250, size=4_000_000, **_MASTERS),
+    "adamw 1B averaged": partial(adamw_averaged, tensors=250, size=4_000_000),
+    "adamw 1B reported": partial(adamw_reported, tensors=250, size=4_000_000),
+    **_HOST_BOUND,
 }
 
 

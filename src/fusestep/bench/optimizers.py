@@ -5,10 +5,11 @@ import random
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._kernels.products import multiply
-from .._torch import copy_each
+from .._torch import copy_each, lerp_each
 from ..loss.linear.gemms import default_gemm_dtype
 from ..optim import AdamW, Muon
 from ..optim.muon.newton_schulz import default_dtype
@@ -22,6 +23,16 @@ def _stepping(optimizer: torch.optim.Optimizer, params: list[Tensor]) -> Contend
         return [params[0], params[-1]]
 
     return Contender(run)
+
+
+def _parameters(
+    tensors: int, size: int, lr: float, dtype: torch.dtype = torch.float32
+) -> list[Tensor]:
+    """The weights start as small as a step, so that comparing them tests the step."""
+    params = [torch.randn(size, dtype=dtype) * lr for _ in range(tensors)]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
 
 
 def _copies(params: list[Any]) -> list[Tensor]:
@@ -73,11 +84,8 @@ def adamw(
     absent_share: float = 0.0,
     **options: Any,
 ) -> Workload:
-    """The weights start as small as a step, so that comparing them tests the step."""
     tensors, lr = setup.scaled(tensors), 1e-3
-    ours = [torch.randn(size, dtype=dtype) * lr for _ in range(tensors)]
-    for param in ours:
-        param.grad = torch.randn_like(param)
+    ours = _parameters(tensors, size, lr, dtype)
     theirs = _copies(ours)
     contenders = {OURS: _stepping(AdamW(ours, lr, **options), ours)}
     moved, held = 7 * dtype.itemsize, 4 * dtype.itemsize
@@ -101,6 +109,117 @@ def adamw(
     workload = memory_bound(contenders, moved * updated, held * tensors * size)
     workload.tolerance = 1e-5 if dtype is torch.float32 else 1e-2
     return workload
+
+
+def _float32_step(contenders: dict[str, Contender], elements: int, more: int = 0) -> Workload:
+    """`more` counts the tensors beside Adam's four that are read and written."""
+    workload = memory_bound(contenders, (28 + 8 * more) * elements, (16 + 4 * more) * elements)
+    workload.tolerance = 1e-5
+    return workload
+
+
+def adamw_averaged(setup: Setup, tensors: int, size: int) -> Workload:
+    lr, decay = 1e-3, 0.99
+    ours = _parameters(setup.scaled(tensors), size, lr)
+    theirs = _copies(ours)
+    averages = [param.clone() for param in theirs]
+    optimizer = AdamW(ours, lr, ema_decay=decay)
+    fused = torch.optim.AdamW(theirs, lr, fused=True)
+
+    def run_ours() -> list[Tensor]:
+        optimizer.step()
+        return [ours[0], optimizer.state[ours[-1]]["ema"]]
+
+    def run_theirs() -> list[Tensor]:
+        fused.step()
+        lerp_each(averages, theirs, 1 - decay)
+        return [theirs[0], averages[-1]]
+
+    contenders = {OURS: Contender(run_ours), "torch fused, and lerp": Contender(run_theirs)}
+    return _float32_step(contenders, len(ours) * size, more=1)
+
+
+def adamw_reported(setup: Setup, tensors: int, size: int) -> Workload:
+    lr = 1e-3
+    ours = _parameters(setup.scaled(tensors), size, lr)
+    plain = _copies(ours)
+    optimizer = AdamW(ours, lr)
+
+    def run() -> list[Tensor]:
+        with optimizer.reporting():
+            optimizer.step()
+        return [ours[0], ours[-1]]
+
+    contenders = {OURS: Contender(run), "without a report": _stepping(AdamW(plain, lr), plain)}
+    return _float32_step(contenders, len(ours) * size)
+
+
+def adamw_groups(setup: Setup, tensors: int, size: int) -> Workload:
+    """Each tensor has a group and a rate of its own, as with a rate that decays by layer."""
+    lr = 1e-3
+    ours = _parameters(setup.scaled(tensors), size, lr)
+    theirs = _copies(ours)
+
+    def groups(params: list[Tensor]) -> list[dict[str, Any]]:
+        return [{"params": [param], "lr": lr * 0.999**i} for i, param in enumerate(params)]
+
+    contenders = {
+        OURS: _stepping(AdamW(groups(ours)), ours),
+        "torch fused": _stepping(torch.optim.AdamW(groups(theirs), fused=True), theirs),
+    }
+    return _float32_step(contenders, len(ours) * size)
+
+
+def adamw_sharded(setup: Setup, tensors: int, size: int) -> Workload:
+    """DTensors on a mesh of this process alone, which cost the host what any others do."""
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    lr = 1e-3
+    ours = _parameters(setup.scaled(tensors), size, lr)
+    backend = dist.get_default_backend_for_device(setup.device)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh(setup.device, (1,))
+
+    def stepping(kind: Any, shards: list[Any], **options: Any) -> Contender:
+        params = [DTensor.from_local(shard, mesh, [Shard(0)]) for shard in shards]
+        for param, shard in zip(params, shards, strict=True):
+            param.grad = DTensor.from_local(shard.grad, mesh, [Shard(0)])
+        return _stepping(kind(params, lr, **options), shards)
+
+    theirs = stepping(torch.optim.AdamW, _copies(ours), fused=True)
+    workload = _float32_step({OURS: stepping(AdamW, ours), "torch fused": theirs}, len(ours) * size)
+    workload.cleanups.append(dist.destroy_process_group)
+    return workload
+
+
+def adamw_in_backward(setup: Setup, tensors: int, size: int) -> Workload:
+    """Backward is one product for each tensor, so that the optimizer's time shows."""
+    lr = 1e-3
+    start = _parameters(setup.scaled(tensors), size, lr)
+    grads: list[Any] = [param.grad for param in start]
+
+    def training(in_backward: bool) -> Contender:
+        params = [param.clone().requires_grad_() for param in start]
+        optimizer = AdamW(params, lr)
+        losses: list[Tensor] = []
+
+        def forward() -> None:
+            losses[:] = [torch.stack(list(map(torch.dot, params, grads))).sum()]
+
+        def run() -> list[Tensor]:
+            if in_backward:
+                with optimizer.step_in_backward():
+                    losses[0].backward()
+            else:
+                losses[0].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return [params[0], params[-1]]
+
+        return Contender(run, before=forward)
+
+    contenders = {OURS: training(True), "backward, then step": training(False)}
+    return _float32_step(contenders, len(start) * size)
 
 
 def _plain_muon(params: list[Any], lr: float) -> Contender:

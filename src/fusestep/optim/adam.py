@@ -1,5 +1,6 @@
 """`Adam` and `AdamW`. The functions also serve the AdamW groups of `Muon`."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -32,10 +33,31 @@ def algorithm(group: Group) -> Algorithm:
     return _AMSGRAD if group["amsgrad"] else _ADAM
 
 
+def launch_key(group: Group) -> Hashable:
+    """Groups that agree in this differ at most in their rates, and so can share a launch."""
+    lr = group["lr"]
+    on_device = isinstance(lr, Tensor) and not lr.is_cpu
+    return _spec(group, 0.0, None), (lr.device, lr.dtype) if on_device else None
+
+
 def update(group: Group, launch: Launch, seed: int | None) -> None:
+    """The group's "lr" may be a list, of the rates of several that share this launch."""
+    spec = _spec(group, _rates(group["lr"]), seed)
+    launch.backend.adam(launch.batch, spec, launch.grad_factor, launch.skip)
+
+
+def _rates(lr: Any) -> float | list[float] | Tensor:
+    if not isinstance(lr, list):
+        return lr if isinstance(lr, Tensor) else float(lr)
+    if isinstance(lr[0], Tensor) and not lr[0].is_cpu:
+        return torch.stack([rate.reshape(()) for rate in lr])
+    return list(map(float, lr))
+
+
+def _spec(group: Group, lr: float | list[float] | Tensor, seed: int | None) -> AdamSpec:
     decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
-    spec = AdamSpec(
-        lr=group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"]),
+    return AdamSpec(
+        lr=lr,
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),
         eps=float(group["eps"]),
@@ -45,7 +67,6 @@ def update(group: Group, launch: Launch, seed: int | None) -> None:
         seed=seed,
         follow_rounded=True,
     )
-    launch.backend.adam(launch.batch, spec, launch.grad_factor, launch.skip)
 
 
 class Adam(FusedOptimizer):
@@ -60,6 +81,10 @@ class Adam(FusedOptimizer):
     Args:
         max_grad_norm: Clip by one norm over all groups and shards, leaving `.grad` as it is. A norm
             that is not finite skips the step; `math.inf` does that without clipping.
+        skip_above: Skip a step whose gradient norm, unscaled and before clipping, is above this or
+            is not finite.
+        ema_decay: Keep an average of each master, E = ema_decay * E + (1 - ema_decay) * w, in
+            float32 or wider. See `ema_weights`.
         weight_update: For 16-bit parameters. "master" updates a float32 copy and rounds it into
             the parameter. "split" (bfloat16) takes the same steps, and stores only the copy's low
             16 bits. "stochastic" (bfloat16) keeps no copy, and rounds at random.
@@ -70,8 +95,9 @@ class Adam(FusedOptimizer):
         fused: True lets a `GradScaler` leave the unscaling to the step, as float16 parameters do.
 
     Attributes:
-        grad_norm: The last step's norm, unscaled and before clipping. None without `max_grad_norm`.
-        step_skipped: A bool tensor: whether the last step was skipped for an overflow.
+        grad_norm: The last step's norm, unscaled and before clipping. None without `max_grad_norm`
+            or `skip_above`.
+        step_skipped: A bool tensor: whether the last step was skipped.
 
     Examples:
         >>> weight = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
@@ -93,6 +119,8 @@ class Adam(FusedOptimizer):
         *,
         maximize: bool = False,
         max_grad_norm: float | None = None,
+        skip_above: float | None = None,
+        ema_decay: float | None = None,
         weight_update: str = "master",
         state_dtype: torch.dtype | str | None = None,
         seed: int | None = 0,
@@ -115,6 +143,8 @@ class Adam(FusedOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
             "max_grad_norm": max_grad_norm,
+            "skip_above": skip_above,
+            "ema_decay": ema_decay,
             "weight_update": weight_update,
             "state_dtype": state_dtype,
             "seed": seed,
@@ -126,6 +156,9 @@ class Adam(FusedOptimizer):
 
     def _algorithm(self, group: Group) -> Algorithm:
         return algorithm(group)
+
+    def _launch_key(self, group: Group) -> Hashable:
+        return launch_key(group)
 
     def _update(self, group: Group, launch: Launch, seed: int | None) -> None:
         update(group, launch, seed)
@@ -154,6 +187,8 @@ class AdamW(Adam):
         *,
         maximize: bool = False,
         max_grad_norm: float | None = None,
+        skip_above: float | None = None,
+        ema_decay: float | None = None,
         weight_update: str = "master",
         state_dtype: torch.dtype | str | None = None,
         seed: int | None = 0,
@@ -174,6 +209,8 @@ class AdamW(Adam):
             amsgrad,
             maximize=maximize,
             max_grad_norm=max_grad_norm,
+            skip_above=skip_above,
+            ema_decay=ema_decay,
             weight_update=weight_update,
             state_dtype=state_dtype,
             seed=seed,

@@ -2,8 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,24 +12,31 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._dtensor import local_part
+from .._kernels.contract import WEIGHT_ROLES
 from .._kernels.transfers import is_capturing
-from .._kernels.updates.launches import Launch, launches
-from .._torch import GradScalerProtocol, enclosing_zero_optimizer, not_compiled
-from . import moments, weights
+from .._kernels.updates.launches import Launch, launches, tracked
+from .._torch import GradScalerProtocol, enclosing_zero_optimizer, flattened_by_fsdp, not_compiled
+from . import average, moments, weights
+from .average_in_model import holding_averages
+from .blocks import EagerBlock, OpenBlocks
 from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
 from .clipping import StepDecision, decide, global_sum_of_squares
 from .distributed_checkpoint import read_distributed
+from .flat_shards import require_not_swapped
 from .in_backward import StepInBackward
 from .members import Members
 from .moments import Algorithm
 from .options import (
+    SAVED_IF_SET,
     Group,
     check_seed,
     next_own_seed,
+    norm_limits,
     plain_options,
-    shared_max_grad_norm,
+    saved_options,
     signed_seed,
 )
+from .report import Report, Reporter
 from .state_tensors import State
 from .storage import Storage
 from .work import Run, Work, checked_gradients
@@ -38,7 +46,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
     """A subclass supplies the next three methods.
 
     Beside its own options, its `defaults` have "max_grad_norm", "weight_update", "state_dtype",
-    "seed" and "fused", which are seen to here.
+    "seed" and "fused", and may have "ema_decay" and "skip_above". Those are seen to here.
     """
 
     def _check_options(self, group: Group, *, new: bool) -> None:
@@ -52,6 +60,10 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         """Update a batch of the group's parameters. With a `seed`, it must round at random."""
         raise NotImplementedError
 
+    def _launch_key(self, group: Group) -> Hashable:
+        """Groups with one key share an `_update`, whose group then has a list of their rates."""
+        return id(group)
+
     def _update_run(self, group: Group, run: Run, decision: StepDecision, seed: int | None) -> None:
         """An algorithm that needs whole parameters, and not their elements alone, replaces this."""
         for launch in launches(run.updates, decision.grad_factor, decision.skip, chosen=run.rows):
@@ -62,18 +74,21 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {**plain_options(defaults), VERSION_KEY: FORMAT_VERSION}
+        for key in SAVED_IF_SET:
+            defaults.setdefault(key, None)
+        self._given: set[int] = set()  # the `id` of each parameter that `add_param_group` saw
         if defaults["seed"] is None:
             defaults["seed"] = next_own_seed()
         self._check_group(defaults, new=True)
         super().__init__(params, defaults)
-        shared_max_grad_norm(self.param_groups)
+        norm_limits(self.param_groups)
         zero = enclosing_zero_optimizer()
         self._zero = None if zero is None else weakref.ref(zero)
         # Not by default: it hides skips from Accelerate, and stops Lightning from clipping.
         float16 = any(param.dtype is torch.float16 for param in self._all_ranks_members().params)
         self._unscales = bool(defaults["fused"]) or float16
         self._last = StepDecision()
-        self._in_backward = False
+        self._blocks = OpenBlocks()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_unscales": self._unscales, "_last": tuple(self._last)}
@@ -81,10 +96,13 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_zero", None)
-        self.__dict__.setdefault("_in_backward", False)
+        self.__dict__.setdefault("_blocks", OpenBlocks())
+        self.__dict__.setdefault("_given", set(map(id, Members.of(self.param_groups).params)))
         self._last = StepDecision(*self._last)
         for group in (self.defaults, *self.param_groups):
             group[VERSION_KEY] = FORMAT_VERSION
+            for key in SAVED_IF_SET:
+                group.setdefault(key, None)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -95,18 +113,22 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         return torch.tensor(False) if self._last.skip is None else self._last.skip
 
     def _scaler_may_skip(self) -> None:
-        clips = shared_max_grad_norm(self.param_groups) is not None
-        norm = torch.tensor(math.inf) if clips else None
+        norm = torch.tensor(math.inf) if norm_limits(self.param_groups).names() else None
         self._last = StepDecision(None, torch.tensor(True), norm)  # a step would replace it
+        if self._blocks.reporter is not None:
+            self._blocks.reporter.offered_to_scaler = self._members().with_gradients()
 
     def _check_group(self, group: Group, *, new: bool = False) -> None:
         self._check_options(group, new=new)
         weights.check_option(group["weight_update"])
         moments.check_option(group["state_dtype"])
+        average.check_option(group.get("ema_decay"))
         check_seed(group["seed"])
 
     def _storage(self, group: Group) -> Storage:
-        return Storage(self._algorithm(group), group["weight_update"], group["state_dtype"])
+        averages = group.get("ema_decay") is not None
+        algorithm = self._algorithm(group)
+        return Storage(algorithm, group["weight_update"], group["state_dtype"], averages)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -114,7 +136,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             group = self.param_groups[-1]
             group.update(plain_options(group))
             self._check_group(group, new=True)
-            shared_max_grad_norm([group])
+            norm_limits([group])
             for index, param in enumerate(group["params"]):
                 if param.requires_grad:
                     place = f"{index} of group {len(self.param_groups) - 1}"
@@ -123,33 +145,85 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
+        self._given.update(map(id, group["params"]))
 
     @not_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Returns what `closure` returns, if given."""
+        self._blocks.require_own_weights("step")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            for group in self.param_groups:
-                self._check_group(group)
-            work = self._checked_work(self._members().with_gradients())
-            self._last = decision = self._decide(work)
-            if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
-                self._write(work, decision)
+            self._step()
         return loss
+
+    def _step(self) -> None:
+        blocks, members = self._blocks, self._members()
+        self._check_step(members)
+        moving = members.with_gradients()
+        follows_backward, blocks.after_backward = blocks.after_backward, False
+        if follows_backward and not moving.params:
+            return  # A trainer calls `step` after `step_in_backward` has taken that step.
+        work = self._checked_work(moving)
+        resting = self._checked_work(self._resting(members))
+        self._last = decision = self._decide(work)
+        if blocks.reporter is not None:
+            blocks.reporter.watch(work)
+        if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
+            self._write(work, decision)
+            self._advance_averages(resting, decision)
+        if blocks.reporter is not None:
+            blocks.reporter.measure_if_skipped(work, decision.skip)
+            blocks.reporter.finish(getattr(self, "grad_scale", None))
+
+    def _check_step(self, members: Members) -> None:
+        for group in self.param_groups:
+            self._check_group(group)
+        features = norm_limits(self.param_groups).names()
+        if self._blocks.reporter is not None:
+            features.append("reporting")
+        if self._averaging_groups():
+            features.append("ema_decay")
+        if features:
+            require_not_swapped(features[0], members.params, self._given)
+
+    def _averaging_groups(self) -> set[int]:
+        groups = enumerate(self.param_groups)
+        return {index for index, group in groups if group.get("ema_decay") is not None}
+
+    def _averaged(self, members: Members) -> Members:
+        """Those that have an average by now."""
+        groups = self._averaging_groups()
+        rows = [
+            row
+            for row, param in enumerate(members.params if groups else ())
+            if members.groups[row] in groups and average.EMA in self.state.get(param, ())
+        ]
+        return members.take(rows)
+
+    def _resting(self, members: Members) -> Members:
+        """Those whose averages no update of this step advances."""
+        members, stepped = self._averaged(members), self._blocks.stepped or ()
+        rows = [
+            row
+            for row, param in enumerate(members.params)
+            if param.grad is None and members.positions[row] not in stepped
+        ]
+        return members.take(rows)
 
     @not_compiled
     def step_in_backward(self, *, gradients_are_final: bool = False) -> AbstractContextManager[Any]:
         """A block whose `backward()` also does `step()` and `zero_grad()`, a parameter at a time.
 
-        Each is updated as soon as its gradient is complete, and that gradient is then freed. The
-        result is bit for bit that of `backward(); step()`. A block takes one backward.
+        Each is updated once its gradient is complete, small ones a few at a time, and that gradient
+        is then freed. The result is bit for bit that of `backward(); step()`. A block takes one
+        backward.
 
         It raises before anything moves if a step may need more than its own gradient: with
-        `max_grad_norm`, a `GradScaler`, DDP, ZeRO or FSDP1. After an exception in backward itself,
-        each parameter has taken the whole step or none.
+        `max_grad_norm`, `skip_above`, a `GradScaler`, DDP, ZeRO or FSDP1. After an exception in
+        backward itself, each parameter has taken the whole step or none.
 
         Args:
             gradients_are_final: Your word that no scaler scales the loss, and that nothing averages
@@ -166,13 +240,84 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             >>> weight.tolist(), weight.grad
             ([0.5, 0.5], None)
         """
-        return StepInBackward(self, gradients_are_final)
+        return EagerBlock(partial(StepInBackward, self, gradients_are_final))
 
     @not_compiled
     def _step_alone(self, members: Members) -> None:
         """For parameters whose step needs no norm, and is never skipped."""
         with torch.no_grad():
-            self._write(self._checked_work(members), StepDecision())
+            work = self._checked_work(members.with_gradients())
+            if self._blocks.reporter is not None:
+                self._blocks.reporter.watch(work)
+            self._write(work, StepDecision())
+
+    @not_compiled
+    def reporting(self) -> AbstractContextManager[Report]:
+        """A block that gives a `Report`, which each step inside it fills in anew.
+
+        The kernels take its sums as they go, so nothing is copied, nothing waits for the device,
+        and no bit of the step changes. With sharded parameters, every rank must ask for it.
+
+        Examples:
+            >>> import fusestep
+            >>> weight = torch.ones(4, requires_grad=True)
+            >>> optimizer = fusestep.Adam([("weight", weight)], lr=0.25)
+            >>> weight.grad = torch.full((4,), 3.0)
+            >>> with optimizer.reporting() as report:
+            ...     optimizer.step()
+            >>> print(report)
+            parameter    gradient      update      weight
+            weight      6.000e+00   5.000e-01   1.500e+00
+        """
+        return EagerBlock(self._reporting)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[Report]:
+        if self._blocks.reporter is not None:
+            raise RuntimeError("reporting is open already: expected one block at a time")
+        self._blocks.reporter = reporter = Reporter()
+        try:
+            yield reporter.report
+            if reporter.offered_to_scaler is not None:  # It has unscaled them, and skipped.
+                with torch.no_grad():
+                    work = self._checked_work(reporter.offered_to_scaler)
+                    reporter.watch(work)
+                    reporter.measure_if_skipped(work, self._last.skip)
+                    reporter.finish(None)
+        finally:
+            self._blocks.reporter = None
+
+    @not_compiled
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """A block in which each parameter holds its average, rounded to the parameter's dtype.
+
+        The parameters' own values are set aside in a copy, and come back bit for bit, after an
+        exception too. Buffers are left alone. A step or a load inside the block raises.
+
+        Examples:
+            >>> import fusestep
+            >>> weight = torch.ones(1, requires_grad=True)
+            >>> optimizer = fusestep.Adam([weight], lr=0.5, ema_decay=0.75)
+            >>> weight.grad = torch.ones(1)
+            >>> optimizer.step()
+            >>> with optimizer.ema_weights():
+            ...     weight.tolist()
+            [0.875]
+            >>> weight.tolist()
+            [0.5]
+        """
+        return EagerBlock(self._holding_averages)
+
+    def _holding_averages(self) -> AbstractContextManager[None]:
+        self._blocks.require_own_weights("ema_weights")
+        if not self._averaging_groups():
+            raise RuntimeError("ema_weights needs an average, but no group has an ema_decay")
+        members = self._members()
+        require_not_swapped("ema_decay", members.params, self._given)
+        if any(map(flattened_by_fsdp, members.params)):
+            raise RuntimeError("ema_weights cannot reach FSDP1's gathered weights: use fully_shard")
+        zero = self._zero and self._zero()
+        return holding_averages(self._averaged(members), self.state, self._blocks, zero)
 
     def _members(self) -> Members:
         whole = None if self._zero is None else self._all_ranks_members().params
@@ -191,9 +336,9 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         return work
 
     def _decide(self, work: Work) -> StepDecision:
-        max_grad_norm = shared_max_grad_norm(self.param_groups)
+        limits = norm_limits(self.param_groups)
         squares, norm_dtype = None, torch.float32
-        if max_grad_norm is not None:
+        if limits.names():
             params, grads = work.gradients()
             if self._zero is not None:  # ZeRO runs under DDP, so this rank holds every gradient
                 members = self._all_ranks_members().with_gradients()
@@ -204,25 +349,47 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         loss_scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         # GradScaler gives 0 if there are no gradients.
         overflow = local_part(overflow) if isinstance(overflow, Tensor) else None
-        return decide(squares, norm_dtype, max_grad_norm, loss_scale, overflow)
+        return decide(squares, norm_dtype, limits, loss_scale, overflow)
 
     def _write(self, work: Work, decision: StepDecision) -> None:
+        for group, run in self._runs(work, self._launch_key):
+            seed = signed_seed(self._seed(group)) if self._storage(group).rounds_at_random else None
+            self._update_run(group, run, decision, seed)
+        work.finish()
+
+    def _advance_averages(self, resting: Work, decision: StepDecision) -> None:
+        for _, run in self._runs(resting, lambda _: None):
+            for launch in launches(
+                run.updates, skip=decision.skip, chosen=run.rows, only_reads=WEIGHT_ROLES
+            ):
+                launch.backend.hold(launch.batch, launch.skip)
+        resting.finish()
+
+    def _seed(self, group: Group) -> int:
+        return self.defaults["seed"] if group["seed"] is None else group["seed"]
+
+    def _runs(self, work: Work, key: Callable[[Group], Hashable]) -> Iterator[tuple[Group, Run]]:
+        """Takes in the work's new states. Then gives each run, with the options that it takes."""
         for param, state in work.new_states.items():
             stored = self.state.setdefault(param, {})
             stored.clear()
             stored.update(state)
-        for run in work.runs():
-            group, seed = self.param_groups[run.group], None
-            if self._storage(group).rounds_at_random:
-                seed = signed_seed(
-                    self.defaults["seed"] if group["seed"] is None else group["seed"]
-                )
-            self._update_run(group, run, decision, seed)
-        work.finish()
+        groups = {index: self.param_groups[index] for index in work.groups}
+        keys = {i: (key(g), self._seed(g), g.get("ema_decay")) for i, g in groups.items()}
+        for run in work.runs(keys):
+            group = groups[run.groups[0]]
+            if len(run.groups) > 1:
+                group = group | {"lr": [groups[index]["lr"] for index in run.groups]}
+            if (ema_decay := group.get("ema_decay")) is not None:
+                tracking = run.updates.batch.tracking._replace(ema_decay=float(ema_decay))
+                run = run._replace(updates=tracked(run.updates, tracking))
+            yield group, run
 
     @torch.no_grad()
-    def full_precision_state(self, param: Tensor) -> dict[str, Tensor]:
-        """Copies of a parameter's "master", its moments and its "step", in any mode.
+    def full_precision_state(self, param: Tensor, *keys: str) -> dict[str, Tensor]:
+        """Copies of a parameter's "master", its moments, its "step" and any "ema", in any mode.
+
+        If you name some `keys`, only those are decoded.
 
         The moments are under torch's keys. All but the step have the parameter's shape and
         placements, and are float32 or wider. If no master is kept, "master" is the parameter.
@@ -237,10 +404,12 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             (1.0, tensor([0.9990]))
         """
         members = self._members()
+        own_value = (self._blocks.own_weights or {}).get(param, param)
         for row, member in enumerate(members.params):
             if member is param:
                 storage = self._storage(self.param_groups[members.groups[row]])
-                return storage.full_precision(members.name(row), param, self.state.get(param, {}))
+                found = self.state.get(param, {})
+                return storage.full_precision(members.name(row), own_value, found, keys)
         raise ValueError("param is not one of this optimizer's parameters")
 
     @torch.no_grad()
@@ -259,6 +428,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             >>> optimizer.state[weight]["moment_scales"].dtype
             torch.uint8
         """
+        self._blocks.require_own_weights("convert_state")
         if unknown := options.keys() - {"weight_update", "state_dtype"}:
             raise TypeError(f"got {sorted(unknown)}: expected weight_update or state_dtype")
         for group in self.param_groups:
@@ -280,7 +450,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         """As torch's, with the options in plain values, whatever a scheduler has put there."""
         checkpoint = super().state_dict()
         if "param_groups" in checkpoint:  # a hook may have made something else of it
-            checkpoint["param_groups"] = list(map(plain_options, checkpoint["param_groups"]))
+            checkpoint["param_groups"] = list(map(saved_options, checkpoint["param_groups"]))
         return checkpoint
 
     @not_compiled
@@ -291,6 +461,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         If both name the same parameters, they are matched by name, and the optimizer takes the
         checkpoint's groups. If it is refused, the optimizer is left as it was.
         """
+        self._blocks.require_own_weights("load_state_dict")
         state: dict[Any, State] = {}
 
         # torch would cast the state to the parameters' dtypes, so it is given only the groups.

@@ -89,16 +89,22 @@ def checked(name: str, param: Tensor, state: State, held: Sequence[Moment], copy
     }
 
 
+def decoded(param: Tensor, packed: State, held: Sequence[Moment], moment: Moment) -> Tensor:
+    """In float32, from what `checked` gave. It is exact."""
+    codes = packed[moment.codes_key]
+    scales = local_part(packed[SCALES])[..., held.index(moment)]
+    values = decode(local_part(codes), scales, moment.role)
+    values = torch.view_as_complex(values) if param.is_complex() else values
+    return from_local_like(codes, values, param.shape)
+
+
 def unpack(name: str, param: Tensor, state: State, held: Sequence[Moment]) -> None:
-    """Replace codes and scales with float32 moments under torch's keys. It is exact."""
+    """Replace codes and scales with float32 moments under torch's keys."""
     packed = checked(name, param, state, held, copy=False)
     for key in packed:
         del state[key]
-    for moment, scales in zip(held, local_part(packed[SCALES]).unbind(-1), strict=True):
-        codes = packed[moment.codes_key]
-        values = decode(local_part(codes), scales, moment.role)
-        values = torch.view_as_complex(values) if param.is_complex() else values
-        state[moment.key] = from_local_like(codes, values, param.shape)
+    for moment in held:
+        state[moment.key] = decoded(param, packed, held, moment)
 
 
 def pack(name: str, param: Tensor, state: State, moments: Sequence[Moment]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .by_name import is_keyed_by_name, matched_groups
-from .options import Group, shared_max_grad_norm
+from .options import Group, norm_limits
 from .partial_loads import Loaded, require_whole_load
 from .state_tensors import State
 from .storage import Storage
@@ -35,7 +35,7 @@ def read_checkpoint(
     groups = list(map(_read_group, range(len(live_groups)), saved_groups, live_groups))
     for group in groups:
         check_group(group)
-    shared_max_grad_norm(groups)
+    norm_limits(groups)
 
     unclaimed = dict(checkpoint["state"])
     state: dict[Any, State] = {}

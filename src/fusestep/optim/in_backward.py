@@ -5,9 +5,12 @@ It then runs that call as the closure of an ordinary step: hooks and schedulers 
 that step takes whatever gradients are left.
 """
 
+import threading
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,44 +20,85 @@ from torch.overrides import TorchFunctionMode
 
 from .._dtensor import is_dtensor, is_offloaded, local_part
 from .._kernels.tensors.memory import is_wrapper, require_disjoint
-from .._torch import compile_only_inlined, flattened_by_fsdp, not_compiled
+from .._torch import (
+    compile_only_inlined,
+    flattened_by_fsdp,
+    in_torch_func,
+    not_compiled,
+    saved_tensor_hooks,
+)
 from . import backward_graph
+from .detached_reads import Memory, memory_of, rows_read_detached
+from .flat_shards import require_not_swapped
 from .members import Members
-from .options import shared_max_grad_norm
+from .options import norm_limits
+
+# Small gradients wait until they add up to this, since a step costs the host about as much for one
+# parameter as for twenty. It is all that waiting adds to the peak memory.
+BUCKET_BYTES = 4 << 20
+_DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+
+
+@dataclass
+class _Bucket:
+    rows: list[int] = field(default_factory=list)
+    nbytes: int = 0
 
 
 class StepInBackward(TorchFunctionMode):
+    """One block. Enter it through an `EagerBlock`."""
+
     def __init__(self, optimizer: Any, gradients_are_final: bool) -> None:
         super().__init__()
         compile_only_inlined(StepInBackward.__torch_function__)
         self._optimizer, self._caller_vouches = optimizer, gradients_are_final
         self._has_run = False
-        self._stepped: set[int] = set()  # rows of the optimizer's members
+        self._complete: set[int] = set()  # rows of the optimizer's members
+        self._stepped: set[int] = set()  # those of them that have left their buckets
+        self._buckets: dict[Hashable, _Bucket] = defaultdict(_Bucket)
+        self._detached: list[Memory | None] = []
 
-    @not_compiled
     def __enter__(self) -> "StepInBackward":
-        if self._optimizer._in_backward:
+        blocks = self._optimizer._blocks
+        if blocks.stepped is not None:
             raise RuntimeError("step_in_backward is open already: expected one block at a time")
+        blocks.require_own_weights("step_in_backward")
         members = self._optimizer._members()
         members = members.take([row for row, p in enumerate(members.params) if p.requires_grad])
         _require_independent_steps(self._optimizer, members)
         if not self._caller_vouches:
             _require_no_replicas(members.params)
-        self._optimizer._in_backward = True
-        self._has_run, self._stepped = False, set()
+        blocks.stepped = self._stepped
+        blocks.after_backward = False
         return super().__enter__()
 
-    @not_compiled
     def __exit__(self, kind: Any, *details: Any) -> None:
         super().__exit__(kind, *details)
-        self._optimizer._in_backward = False
+        blocks = self._optimizer._blocks
+        blocks.stepped = None
+        if kind is not None and blocks.reporter is not None:
+            blocks.reporter.forget()
         if kind is None and not self._has_run:
             self._finish_unseen_backward()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not Tensor.backward and func is not torch.autograd.backward:
-            return func(*args, **(kwargs or {}))
-        return self._step_around(partial(func, *args, **(kwargs or {})), args[0])
+        if func is Tensor.backward or func is torch.autograd.backward:
+            return self._step_around(partial(func, *args, **(kwargs or {})), args[0])
+        result = func(*args, **(kwargs or {}))
+        # The graph does not show what a checkpointed segment will read when it runs again.
+        if not torch.compiler.is_compiling() and func in _DETACHING:
+            self._note_detached(result)
+        return result
+
+    @not_compiled
+    def _note_detached(self, tensor: Tensor) -> None:
+        if saved_tensor_hooks() is not None and not in_torch_func():
+            self._detached.append(memory_of(tensor))
+
+    def _close(self, closure: Callable[[], None] | None = None) -> None:
+        self._optimizer.step(closure)
+        self._optimizer._blocks.after_backward = True
+        self._optimizer.zero_grad()
 
     def _finish_unseen_backward(self) -> None:
         """It came before the block, or from another thread, or past this mode on an older torch."""
@@ -63,8 +107,7 @@ class StepInBackward(TorchFunctionMode):
                 "a loss scaler scaled the gradients, since it did not see backward",
                 "Call loss.backward() in this block and thread",
             )
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._close()
 
     @not_compiled
     def _step_around(self, backward: Callable[[], None], losses: Any) -> None:
@@ -81,8 +124,7 @@ class StepInBackward(TorchFunctionMode):
                 "With a GradScaler, train in bfloat16 instead, or use backward() and step()",
             )
         self._has_run = True
-        self._optimizer.step(partial(self._run_with_hooks, backward, roots))
-        self._optimizer.zero_grad()
+        self._close(partial(self._run_with_hooks, backward, roots))
 
     def _run_with_hooks(self, backward: Callable[[], None], roots: list[Any]) -> None:
         nodes = list(backward_graph.nodes_before(roots))
@@ -96,26 +138,44 @@ class StepInBackward(TorchFunctionMode):
         # If such a head is tied, FSDP2 adds its other gradient later. The closing step takes it.
         gathered = set(map(id, backward_graph.gathered_leaves(nodes)))
         members = self._optimizer._members()
+        still_read = rows_read_detached(members.params, nodes, self._detached)  # likewise
         with ExitStack() as hooks:
             for row, param in enumerate(members.params):
-                if param.requires_grad and param.is_leaf and id(param) not in gathered:
-                    hook = partial(self._step, members, row)
+                waits = id(param) in gathered or row in still_read
+                if param.requires_grad and param.is_leaf and not waits:
+                    hook = partial(self._take_gradient, members, row)
                     hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
             backward()
         for row in self._stepped:
             if members.params[row].grad is not None:
                 raise _second_gradient(members.name(row), "a wrapper such as DDP")
 
-    def _step(self, members: Members, row: int, param: Tensor) -> None:
+    @not_compiled
+    def _take_gradient(self, members: Members, row: int, param: Tensor) -> None:
         if param.grad is None:
             return
-        if row in self._stepped:
+        if row in self._complete:
             raise _second_gradient(members.name(row), "a backward inside the backward")
-        if is_offloaded(param):  # an older FSDP2 calls this while the gradient is on its way here
+        self._complete.add(row)
+        # Each device has a thread, and a gradient is ready only on the stream that made it.
+        stream = torch.cuda.current_stream(param.device) if param.is_cuda else None
+        bucket = self._buckets[threading.get_ident(), stream]
+        bucket.rows.append(row)
+        bucket.nbytes += param.numel() * param.itemsize  # of the whole, so that all ranks agree
+        if bucket.nbytes >= BUCKET_BYTES:
+            self._step(members, sorted(bucket.rows))
+            bucket.rows.clear()
+            bucket.nbytes = 0
+
+    def _step(self, members: Members, rows: list[int]) -> None:
+        chosen = members.take(rows)
+        # An older FSDP2 announces a gradient while it is on its way to the host.
+        if any(map(is_offloaded, chosen.params)):
             torch.accelerator.synchronize()
-        self._optimizer._step_alone(members.take([row]))
-        self._stepped.add(row)
-        param.grad = None
+        self._optimizer._step_alone(chosen)
+        self._stepped.update(rows)
+        for param in chosen.params:
+            param.grad = None
 
 
 def _second_gradient(name: str, source: str) -> RuntimeError:
@@ -133,13 +193,13 @@ def _unknown(question: str, remedy: str) -> RuntimeError:
 
 def _require_independent_steps(optimizer: Any, members: Members) -> None:
     """Raise if a parameter's step is known to depend on more than its own gradient."""
-    for group in optimizer.param_groups:
-        optimizer._check_group(group)
-    if shared_max_grad_norm(optimizer.param_groups) is not None:
+    optimizer._check_step(members)
+    for name in norm_limits(optimizer.param_groups).names():
         raise RuntimeError(
-            "step_in_backward cannot be used with max_grad_norm, which needs every gradient at "
-            "once: leave it unset"
+            f"step_in_backward cannot be used with {name}, which needs every gradient at once: "
+            "leave it unset"
         )
+    require_not_swapped("step_in_backward", optimizer._members().params, optimizer._given)
     if optimizer._zero is not None or any(map(flattened_by_fsdp, members.params)):
         raise RuntimeError(
             "step_in_backward cannot be used with ZeRO or FSDP1, which average the gradients after "

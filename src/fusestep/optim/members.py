@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._kernels.updates.columns import take
+from .._kernels.updates.columns import attribute_of_each, take
 from .options import Group
 
 
@@ -16,6 +16,7 @@ class Members(NamedTuple):
     groups: list[int]  # the index of its group
     positions: list[int]  # in the whole optimizer. Under ZeRO, that spans the ranks
     labels: list[Any]  # its name, if the optimizer was given names, and otherwise its position
+    grads: list[Tensor] | None = None  # as `with_gradients` found them
 
     @staticmethod
     def of(groups: Sequence[Group], whole: Sequence[Tensor] | None = None) -> "Members":
@@ -38,10 +39,9 @@ class Members(NamedTuple):
         return f"parameter {self.labels[row]}"
 
     def with_gradients(self) -> "Members":
-        return self.take([row for row, param in enumerate(self.params) if param.grad is not None])
+        grads = attribute_of_each(self.params, "grad")
+        rows = [row for row, grad in enumerate(grads) if grad is not None]
+        return self._replace(grads=grads).take(rows)
 
     def take(self, rows: Sequence[int]) -> "Members":
-        params, groups, positions, labels = self
-        return Members(
-            take(params, rows), take(groups, rows), take(positions, rows), take(labels, rows)
-        )
+        return Members._make(None if column is None else take(column, rows) for column in self)

@@ -26,6 +26,9 @@ class Algorithm(NamedTuple):
     def known_moments(self) -> tuple[Moment, ...]:
         return tuple(dict.fromkeys(self.moments + self.optional))
 
+    def moments_in_bytes(self, state: State) -> tuple[Moment, ...]:
+        return tuple(moment for moment in self.known_moments() if moment.codes_key in state)
+
 
 def check_option(state_dtype: StateDtype) -> None:
     if state_dtype not in STATE_DTYPES:
@@ -76,7 +79,7 @@ def complete(
     """Give `state` its `state_tensors`, made from whichever moments it has, or else from zeros."""
     in_bytes = are_in_bytes(param, state_dtype)
     if SCALES in state:
-        held = tuple(moment for moment in algorithm.known_moments() if moment.codes_key in state)
+        held = algorithm.moments_in_bytes(state)
         # Someone may have assigned a moment under torch's key, as a restart does. That one counts.
         assigned = {moment.key: state[moment.key] for moment in held if moment.key in state}
         if in_bytes and held == algorithm.moments and not assigned:
@@ -92,3 +95,18 @@ def complete(
             state[key] = conformed(f"{key} of {name}", state[key], param, dtype, copy)
         else:
             state[key] = zeros_like(param, dtype)
+
+
+def full_precision(
+    name: str, param: Tensor, state: State, algorithm: Algorithm, moment: Moment
+) -> Tensor:
+    """A copy of one moment, whatever the mode."""
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    label = f"{moment.key} of {name}"
+    if moment.key in state:
+        return conformed(label, state[moment.key], param, dtype, copy=True)
+    if moment.codes_key not in state:
+        return zeros_like(param, dtype)
+    held = algorithm.moments_in_bytes(state)
+    packed = byte_moments.checked(name, param, state, held, copy=False)
+    return conformed(label, byte_moments.decoded(param, packed, held, moment), param, dtype)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,9 @@ from .._kernels.transfers import refuse_host_read_in_capture
 Group = dict[str, Any]
 # A schedule that runs past its end leaves a rate a little below 0, and torch steps with it.
 LOWEST_SCHEDULED = math.nextafter(-1, 0)
+# A checkpoint holds these only if they are set. torch.distributed.checkpoint would otherwise ask
+# for them in the checkpoints that have none.
+SAVED_IF_SET = ("ema_decay", "skip_above")
 _own_seeds = itertools.count(2**62)  # far from those that people type
 
 
@@ -44,14 +47,28 @@ def check_rates(group: Group, *, new: bool) -> None:
         require_number(name, group[name], lowest, math.inf, "a finite number, at least 0")
 
 
-def shared_max_grad_norm(groups: list[Group]) -> float | None:
-    limits = {group["max_grad_norm"] for group in groups}
+class NormLimits(NamedTuple):
+    """The options that go by the norm of all the gradients."""
+
+    max_grad_norm: float | None
+    skip_above: float | None
+
+    def names(self) -> list[str]:
+        """Of those that are set."""
+        return [name for name, limit in self._asdict().items() if limit is not None]
+
+
+def norm_limits(groups: list[Group]) -> NormLimits:
+    return NormLimits._make(_shared_limit(groups, name) for name in NormLimits._fields)
+
+
+def _shared_limit(groups: list[Group], name: str) -> float | None:
+    limits = {group.get(name) for group in groups}
     for limit in limits - {None, math.inf}:
-        expected = "a number above 0, inf or None"
-        require_number("max_grad_norm", limit, math.ulp(0), math.inf, expected)
+        require_number(name, limit, math.ulp(0), math.inf, "a number above 0, inf or None")
     if len(limits) > 1:
         raise ValueError(
-            f"max_grad_norm differs between parameter groups ({limits}): "
+            f"{name} differs between parameter groups ({limits}): "
             "one norm covers them all, so expected one value"
         )
     return limits.pop() if limits else None
@@ -74,6 +91,11 @@ def signed_seed(seed: int) -> int:
 def plain_options(group: Group) -> Group:
     """A copy in Python's own types, which `torch.load(weights_only=True)` reads."""
     return {key: value if key == "params" else _plain(value) for key, value in group.items()}
+
+
+def saved_options(group: Group) -> Group:
+    options = plain_options(group).items()
+    return {key: value for key, value in options if value is not None or key not in SAVED_IF_SET}
 
 
 def _plain(value: Any) -> Any:

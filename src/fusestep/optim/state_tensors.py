@@ -16,7 +16,7 @@ class StateTensor(NamedTuple):
     """One that a complete state has."""
 
     key: str
-    role: str  # a field of `UpdateTensors`
+    role: str  # one of the contract's `ROLES`
     dtype: torch.dtype
 
 

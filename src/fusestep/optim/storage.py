@@ -1,13 +1,15 @@
-"""The whole state of a parameter: its step count, its moments and any master."""
+"""The whole state of a parameter: its step count, its moments, and any master or average."""
 
-import functools
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dtensor import local_part
-from . import byte_moments, moments, weights
+from .._kernels.contract import WEIGHT_ROLES
+from . import average, byte_moments, moments, weights
 from .moments import Algorithm, StateDtype
 from .state_tensors import State, StateTensor
 
@@ -15,17 +17,23 @@ from .state_tensors import State, StateTensor
 class Layout(NamedTuple):
     """What a complete state holds, for one kind of parameter."""
 
-    param_role: str  # a field of `UpdateTensors`
+    param_role: str  # one of the contract's `ROLES`
     tensors: tuple[StateTensor, ...]
     other_modes_keys: frozenset[str]  # a state that has any of these needs converting
 
+    def at_rest(self) -> "Layout":
+        """What a step takes of it, if the parameter has no gradient."""
+        kept = [tensor for tensor in self.tensors if tensor.role in (*WEIGHT_ROLES, "average")]
+        return self._replace(tensors=tuple(kept))
+
 
 class Storage(NamedTuple):
-    """How a group keeps its state. The last two fields are its options of those names."""
+    """How a group keeps its state."""
 
     algorithm: Algorithm
     weight_update: str
     state_dtype: StateDtype
+    averages: bool  # it has an `ema_decay`
 
     @property
     def rounds_at_random(self) -> bool:
@@ -54,28 +62,42 @@ class Storage(NamedTuple):
         param = self.updated_tensor(param)
         state = {**found, "step": _step_count(name, param, found.get("step"), copy)}
         moments.complete(name, param, state, self.algorithm, self.state_dtype, copy)
+        state.pop(average.EMA, None)
+        # No average starts at a load, since the model's weights may not have arrived yet.
+        if self.averages and (average.EMA in found or not copy):
+            state[average.EMA] = average.of(name, param, found, copy)
         weights.complete(name, param, state, self.weight_update, copy)
         return state
 
-    def full_precision(self, name: str, param: Tensor, found: State) -> State:
-        """New tensors under torch's keys, and the master that the next step would start from."""
-        unrounded = Storage(self.algorithm, "master", None)
-        state = unrounded.complete(name, param, found, copy=bool(found))
-        wanted = (*(moment.key for moment in self.algorithm.moments), "step")
-        master = weights.full_precision(name, param, found)
-        return {weights.MASTER: master, **{key: state[key] for key in wanted}}
+    def full_precision(self, name: str, param: Tensor, found: State, keys: Sequence[str]) -> State:
+        """New tensors for these keys, or else for all. The master is the next step's start."""
+        self.check_parameter(name, param)
+        moments.require_whole(name, found, self.algorithm, is_checkpoint=False)
+        readers = {weights.MASTER: partial(weights.full_precision, name, param, found)}
+        for moment in self.algorithm.moments:
+            readers[moment.key] = partial(
+                moments.full_precision, name, param, found, self.algorithm, moment
+            )
+        readers["step"] = partial(_step_count, name, param, found.get("step"), copy=True)
+        if self.averages:
+            readers[average.EMA] = partial(average.of, name, param, found, copy=True)
+        for key in keys:
+            if key not in readers:
+                raise ValueError(f"{name} has no {key!r}: expected one of {list(readers)}")
+        return {key: readers[key]() for key in keys or readers}
 
 
-@functools.cache
+@cache
 def _layout(storage: Storage, dtype: torch.dtype, in_bytes: bool) -> Layout:
-    algorithm, weight_update, state_dtype = storage
+    algorithm, weight_update, state_dtype, averages = storage
     tensors = (
         StateTensor("step", "step", torch.float32),
         *moments.state_tensors(algorithm, dtype, state_dtype, in_bytes),
         *weights.state_tensors(dtype, weight_update),
+        *([average.state_tensor(dtype)] if averages else []),
     )
     own_keys = {tensor.key for tensor in tensors}
-    all_keys = {weights.MASTER, weights.LOW_BITS, byte_moments.SCALES}
+    all_keys = {weights.MASTER, weights.LOW_BITS, byte_moments.SCALES, average.EMA}
     all_keys.update(moment.codes_key for moment in algorithm.known_moments())
     all_keys.update(moment.key for moment in algorithm.moments)
     param_role = "rounded" if weights.MASTER in own_keys else "weight"

@@ -1,14 +1,22 @@
 """The updates of one step: found, completed and checked, with nothing written yet."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby, repeat
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dtensor import first_element, is_dtensor, local_part, placed_like, placement_of
+from .._dtensor import (
+    first_element,
+    is_dtensor,
+    local_part,
+    placed_like,
+    placement_of,
+    require_no_partial,
+)
+from .._kernels.contract import COLUMN
 from .._kernels.tensors.memory import PLAIN_TYPES, is_wrapper, readable
 from .._kernels.updates.checks import Updates, checked_updates, require_separate
 from .._kernels.updates.columns import (
@@ -17,6 +25,7 @@ from .._kernels.updates.columns import (
     differing_rows,
     rows_alike,
     rows_without,
+    take,
 )
 from .members import Members
 from .moments import are_in_bytes
@@ -28,11 +37,11 @@ _NO_TENSOR = torch.empty(0, dtype=torch.bool, device="cpu")
 
 
 class Run(NamedTuple):
-    """Some consecutive updates of one batch, which belong to one group."""
+    """Some updates of one batch, whose groups can share a launch."""
 
-    group: int
+    groups: list[int]  # each update's `lr_index` is its group's place here
     updates: Updates
-    rows: range
+    rows: Sequence[int]
     params: list[Tensor]  # the tensor that each of the batch's updates is for: perhaps a DTensor
 
 
@@ -42,11 +51,16 @@ class Work:
     def __init__(
         self, members: Members, storages: Mapping[int, Storage], states: Mapping[Tensor, State]
     ) -> None:
-        """All the `members` have gradients. `storages` goes by the index of a group."""
+        """`storages` goes by the index of a group.
+
+        If the `members` have no `grads`, they are at rest, and only their averages are written.
+        """
         self.checked: list[tuple[Members, Updates]] = []  # `Members` has the updates' parameters
         self.new_states: dict[Tensor, State] = {}  # those that had to be made or converted
         self._gathered: dict[Tensor, Tensor] = {}  # the copies that are updated in their stead
         self._sharded: list[Tensor] = []  # the DTensors, whose shards alone the kernels see
+        self.groups = set(members.groups)
+        self._at_rest = members.grads is None
         if members.params:
             _require_listed_once(members)
             for storage, alike in _with_one_layout(members, storages):
@@ -54,17 +68,18 @@ class Work:
             require_separate([updates for _, updates in self.checked])
 
     def _add(self, storage: Storage, members: Members, states: list[State]) -> None:
-        params, grads = members.params, attribute_of_each(members.params, "grad")
+        params = members.params
         storage.check_parameter(members.name(0), params[0])
         layout = storage.layout(params[0])
-        _require_dense(members, grads)
         if sharded := is_dtensor(params[0]):
+            require_no_partial(params)
             params = self._gather_where_needed(storage, params)
-        grad_types = set(map(type, grads))
-        if grad_types <= PLAIN_TYPES and not sharded and not params[0].is_complex():
-            gradients = Column.of(grads, grad_types)
+        gradients = {}
+        if members.grads is None:
+            layout = layout.at_rest()
         else:
-            gradients = Column.of(list(map(_placed_gradient, params, grads)))
+            _require_dense(members, members.grads)
+            gradients["grad"] = _gradient_column(params, members.grads)
 
         weights = _kernel_column(params, params[0].is_complex())
         columns, incomplete = _state_columns(layout, states, params, weights)
@@ -74,22 +89,24 @@ class Work:
                 self.new_states[members.params[row]] = states[row]
             columns, _ = _state_columns(layout, states, params, weights)
         if sharded:
-            self._sharded += members.params
-            self._sharded += [
-                value for state in states for value in state.values() if is_dtensor(value)
-            ]
+            self._sharded += members.params if gradients else []
+            self._sharded += [state[tensor.key] for tensor in layout.tensors for state in states]
 
         keys = {"grad": "the gradient", **{tensor.role: tensor.key for tensor in layout.tensors}}
 
         def name(role: str, row: int) -> str:
             return f"{keys[role]} of {members.name(row)}" if role in keys else members.name(row)
 
-        columns = {layout.param_role: weights, **columns, "grad": gradients}
-        starts = list(map(first_element, params)) if sharded else None
-        for updates in checked_updates(columns, name, members.positions, starts):
+        columns = {layout.param_role: weights, **columns, **gradients}
+        labels = {"stream": members.positions}
+        if sharded and storage.rounds_at_random:  # finding a shard's place is slow
+            labels["first_element"] = list(map(first_element, params))
+        for updates in checked_updates(columns, name, **labels):
             self.checked.append((members.take(updates.rows), updates))
 
     def _gather_where_needed(self, storage: Storage, params: list[Tensor]) -> list[Tensor]:
+        if storage.state_dtype != "8bit":
+            return params
         updated = list(map(storage.updated_tensor, params))
         for param, tensor in zip(params, updated, strict=True):
             if tensor is not param:
@@ -113,27 +130,33 @@ class Work:
 
     def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that are updated, and this rank's part of each one's gradient."""
-        params = [param for members, _ in self.checked for param in self._updated(members)]
+        params = [param for members, _ in self.checked for param in self.updated(members)]
         return params, [
             grad for _, updates in self.checked for grad in updates.batch.tensors["grad"]
         ]
 
-    def _updated(self, members: Members) -> list[Tensor]:
+    def updated(self, members: Members) -> list[Tensor]:
+        """The parameters, or the gathered copies that are updated in their stead."""
         if not self._gathered:
             return members.params
         return [self._gathered.get(param, param) for param in members.params]
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self, keys: Mapping[int, Hashable]) -> Iterator[Run]:
+        """Groups with equal `keys` share their launches."""
+        numbers: dict[Hashable, int] = {}  # which are quicker to compare
+        number_of = {group: numbers.setdefault(key, len(numbers)) for group, key in keys.items()}
         for members, updates in self.checked:
-            start, params = 0, self._updated(members)
-            for group, run in groupby(members.groups):
-                stop = start + len(list(run))
-                yield Run(group, updates, range(start, stop), params)
-                start = stop
+            params = self.updated(members)
+            for rows in rows_alike(list(map(number_of.get, members.groups))):
+                owners = take(members.groups, rows)
+                places = {group: place for place, group in enumerate(dict.fromkeys(owners))}
+                if len(places) > 1:
+                    updates.batch.table[rows, COLUMN["lr_index"]] = list(map(places.get, owners))
+                yield Run(list(places), updates, rows, params)
 
     def finish(self) -> None:
         """Call it after the kernels."""
-        for param, gathered in self._gathered.items():
+        for param, gathered in () if self._at_rest else self._gathered.items():
             local_part(param).copy_(local_part(placed_like(param, gathered)))
         if self._sharded:
             torch.autograd.graph.increment_version(self._sharded)
@@ -173,13 +196,20 @@ def _require_dense(members: Members, grads: list[Tensor]) -> None:
         )
 
 
+def _gradient_column(params: list[Tensor], grads: list[Tensor]) -> Column:
+    types = set(map(type, grads))
+    if types <= PLAIN_TYPES and not is_dtensor(params[0]) and not params[0].is_complex():
+        return Column.of(grads, types)
+    return Column.of(list(map(_placed_gradient, params, grads)))
+
+
 def _placed_gradient(param: Tensor, grad: Tensor) -> Tensor:
     return real_view(local_part(placed_like(param, grad)).resolve_conj())
 
 
 def checked_gradients(members: Members) -> list[Tensor]:
     """This rank's parts, in real memory, for parameters that another rank may update."""
-    grads = attribute_of_each(members.params, "grad")
+    grads = members.grads or []
     _require_dense(members, grads)
     return [
         grad

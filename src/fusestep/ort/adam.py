@@ -114,8 +114,9 @@ def update_in_place(
         )
         columns = {role: Column.of([group[role] for group in tensors]) for role in groups[0]}
         checked = checked_updates(columns, lambda role, row: names[row][role])
+        only_reads = () if spec.write_delta else ("grad",)
         for updates in checked if wanted else ():
-            for launch in launches(updates, grad_factor, writes_gradients=spec.write_delta):
+            for launch in launches(updates, grad_factor, only_reads=only_reads):
                 launch.backend.adam(launch.batch, spec, launch.grad_factor, launch.skip)
 
 

@@ -21,7 +21,7 @@ class AdamSpec(NamedTuple):
     An infinite weight does not decay, so it stays infinite.
     """
 
-    lr: float | Tensor
+    lr: float | list[float] | Tensor  # of several, each update takes the one at its `lr_index`
     beta1: float
     beta2: float
     eps: float

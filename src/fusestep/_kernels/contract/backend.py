@@ -76,5 +76,8 @@ class Backend(Protocol):
 
     def descend(self, batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None: ...
 
+    def hold(self, batch: UpdateBatch, skip: Tensor | None) -> None:
+        """Only the batch's `Tracking`, for weights that do not change. It may lack gradients."""
+
     def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         """0-D and wide, over dense tensors of one dtype; not finite if any element is not."""

@@ -19,35 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .roles import UpdateDtypes, UpdateTensors
+
 BLOCK = 32
 FIRST_TOP, SECOND_TOP = 15, 31  # the highest exponents
 LEAST_FIRST_SCALE = 4  # the least code is then a normal float32: subnormal ones are slow
 QUIET_NAN = 0x7FC00000
-MOMENTS = ("first_moment", "second_moment", "peak_moment")
-
-
-class UpdateTensors(NamedTuple):
-    """The tensors of one parameter's update. The name of a field is that tensor's role.
-
-    All but the last two have one shape, are dense, and order their elements alike. An algorithm
-    has only the moments that it needs.
-
-    With `low_bits`, the bfloat16 weight stands for the float32 whose bits are (its own << 16) +
-    low_bits, or for itself if that is a NaN. So it is that float32 rounded, with ties away from 0.
-
-    With `scales`, the moments are codes, and all the tensors are contiguous. The weight is rows of
-    `width` elements, and each row is blocks, of which the last may be short.
-    """
-
-    weight: Tensor
-    grad: Tensor
-    first_moment: Tensor | None = None  # of either sign
-    second_moment: Tensor | None = None  # never negative
-    peak_moment: Tensor | None = None  # never negative
-    rounded: Tensor | None = None  # the weight, rounded to 16 bits
-    low_bits: Tensor | None = None  # int16
-    scales: Tensor | None = None  # uint8: see `scales_shape`
-    step: Tensor | None = None  # 0-D float32: the steps taken so far
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,34 +34,25 @@ def scales_shape(shape: torch.Size, row_axes: int, moments: int) -> torch.Size:
     return torch.Size((*shape[:row_axes], blocks, moments))
 
 
-class UpdateDtypes(NamedTuple):
-    weight: torch.dtype
-    grad: torch.dtype
-    first_moment: torch.dtype | None = None
-    second_moment: torch.dtype | None = None
-    peak_moment: torch.dtype | None = None
-    rounded: torch.dtype | None = None
-    low_bits: torch.dtype | None = None
-    scales: torch.dtype | None = None
+class Sums(NamedTuple):
+    """The columns of `Tracking.sums`. Each is a sum of squares."""
+
+    grad: int = 0  # as it is stored
+    change: int = 1  # of the weight
+    weight: int = 2
 
 
-class UpdateEntry(NamedTuple):
-    """`UpdateTensors` as a row of int64: their addresses, or 0 for those that are absent."""
+class Tracking(NamedTuple):
+    """What is noted beside an update, whatever its algorithm. It changes no bit of the rest.
 
-    numel: int
-    weight: int
-    grad: int
-    first_moment: int
-    second_moment: int
-    peak_moment: int
-    rounded: int
-    low_bits: int
-    scales: int
-    step: int
-    width: int  # without scales, there is one row
-    # With the seed, the step and the gradient, these key the rounding noise.
-    stream: int
-    first_element: int
+    Both go by the weight w as it is stored, with its low bits: the one that the next update reads.
+    If there is an average, it becomes ema_decay * average + (1 - ema_decay) * w. That is computed
+    as a step from the nearer of the two, so a weight that never moves is exactly its own average.
+    """
+
+    ema_decay: float = 0.0
+    # Wide, and contiguous. An update adds its `Sums` to the row that its `sums_row` names.
+    sums: Tensor | None = None
 
 
 class UpdateBatch(NamedTuple):
@@ -94,6 +62,7 @@ class UpdateBatch(NamedTuple):
     dtypes: UpdateDtypes
     table: np.ndarray  # an `UpdateEntry` for each update, which is all that a kernel needs
     tensors: Mapping[str, list[Tensor]]  # for each role, that tensor of every update
+    tracking: Tracking = Tracking()
 
     def updates(self) -> Iterator[UpdateTensors]:
         for row in zip(*self.tensors.values(), strict=True):

@@ -131,17 +131,33 @@ class Partition(NamedTuple):
 PIECE = 1 << 15
 
 
-class AdamVariant(NamedTuple):
+# A piece keeps each of its `Sums` in this many lanes, which fill a cache line.
+SUM_LANES = 8
+
+
+class TrackingJob(NamedTuple):
+    ema_decay: float
+    sums: int  # the address of float64 (pieces, `Sums`, SUM_LANES), if the variant measures
+
+
+class UpdateVariant(NamedTuple):
     dtypes: UpdateDtypes
-    stochastic: bool
-    follow_rounded: bool
-    write_weight: bool
-    write_delta: bool
+    stochastic: bool = False
+    measures: bool = False
+    follow_rounded: bool = False  # These three are Adam's.
+    write_weight: bool = True
+    write_delta: bool = False
+
+
+class HoldJob(NamedTuple):
+    partition: Partition
+    tracking: TrackingJob
 
 
 class AdamJob(NamedTuple):
     partition: Partition
-    lr: float
+    tracking: TrackingJob
+    rates: int  # the address of float64s
     beta1: float
     beta2: float
     eps: float
@@ -155,13 +171,9 @@ class AdamJob(NamedTuple):
     seed: int
 
 
-class MuonVariant(NamedTuple):
-    dtypes: UpdateDtypes
-    stochastic: bool
-
-
 class MomentumJob(NamedTuple):
     partition: Partition
+    tracking: TrackingJob
     momentum: float
     grad_factor: float
     nesterov: int
@@ -170,6 +182,7 @@ class MomentumJob(NamedTuple):
 
 class DescentJob(NamedTuple):
     partition: Partition
+    tracking: TrackingJob
     lr: float
     decay: float  # times the rate
     cautious: int

@@ -1,6 +1,6 @@
 """Launches the kernels that work on lists of tensors: the updates, and the sum of squares."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,10 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract import AdamSpec, DescentSpec, MomentumSpec, UpdateBatch
+from ..contract import COLUMN, AdamSpec, DescentSpec, MomentumSpec, Sums, UpdateBatch
 from ..tensors.lists import norm_table, piece_starts
 from .build import kernel
-from .jobs import PIECE, AdamJob, AdamVariant, DescentJob, MomentumJob, MuonVariant, Partition
+from .jobs import (
+    PIECE,
+    SUM_LANES,
+    AdamJob,
+    DescentJob,
+    HoldJob,
+    MomentumJob,
+    Partition,
+    TrackingJob,
+    UpdateVariant,
+)
 from .threads import launch, pack
 
 MOST_BLOCKS = 256
@@ -38,9 +48,11 @@ def adam(
     if skip is not None and skip.item():
         return
     factor = 1.0 if grad_factor is None else grad_factor.item()
+    given = spec.lr.tolist() if isinstance(spec.lr, Tensor) else spec.lr
+    rates = np.array(given, np.float64)
     job = partial(
         AdamJob,
-        lr=float(spec.lr),
+        rates=rates.ctypes.data,
         beta1=spec.beta1,
         beta2=spec.beta2,
         eps=spec.eps,
@@ -53,9 +65,7 @@ def adam(
         decay_after=spec.decay_after,
         seed=spec.seed or 0,
     )
-    variant = AdamVariant(
-        batch.dtypes,
-        stochastic=spec.seed is not None,
+    variant = _variant(batch, spec.seed)._replace(
         follow_rounded=spec.follow_rounded and batch.dtypes.rounded is not None,
         write_weight=spec.write_weight,
         write_delta=spec.write_delta,
@@ -76,7 +86,7 @@ def momentum(
         nesterov=spec.nesterov,
         seed=spec.seed or 0,
     )
-    variant = MuonVariant(batch.dtypes, spec.seed is not None)
+    variant = _variant(batch, spec.seed)
     _run("momentum", variant, job, batch, counts_step=False)
 
 
@@ -87,22 +97,47 @@ def descend(batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None:
     job = partial(
         DescentJob, lr=lr, decay=lr * spec.weight_decay, cautious=spec.cautious, seed=spec.seed or 0
     )
-    _run("descend", MuonVariant(batch.dtypes, spec.seed is not None), job, batch, counts_step=True)
+    _run("descend", _variant(batch, spec.seed), job, batch, counts_step=True)
+
+
+def hold(batch: UpdateBatch, skip: Tensor | None) -> None:
+    if skip is None or not skip.item():
+        _run("hold", _variant(batch, None), HoldJob, batch, counts_step=False)
+
+
+def _variant(batch: UpdateBatch, seed: int | None) -> UpdateVariant:
+    measures = batch.tracking.sums is not None
+    return UpdateVariant(batch.dtypes, stochastic=seed is not None, measures=measures)
 
 
 def _run(
     name: str,
-    variant: Hashable,
-    job: Callable[[Partition], Any],
+    variant: UpdateVariant,
+    job: Callable[[Partition, TrackingJob], Any],
     batch: UpdateBatch,
     counts_step: bool,
 ) -> None:
     # Both compile before either runs, so that an interrupt is unlikely to fall between them.
     update, count_steps = kernel(name, variant), kernel("count_steps")
-    with _partitioned(batch.table) as partition:
-        launch(update, pack(job(partition)), partition.blocks)
+    with _partitioned(batch.table) as partition, _tracked(batch, partition.pieces) as tracking:
+        launch(update, pack(job(partition, tracking)), partition.blocks)
         if counts_step:
             launch(count_steps, pack(partition), 1)
+
+
+@contextmanager
+def _tracked(batch: UpdateBatch, pieces: int) -> Iterator[TrackingJob]:
+    """Each piece has sums of its own, which are added in order, whichever threads took them."""
+    ema_decay, sums = batch.tracking
+    if sums is None:
+        yield TrackingJob(ema_decay, 0)
+        return
+    partials = sums.new_empty(pieces, len(Sums._fields), SUM_LANES).zero_()
+    yield TrackingJob(ema_decay, partials.data_ptr())
+    counts = np.diff(piece_starts(batch.table, PIECE))
+    rows = batch.table[:, COLUMN["sums_row"]].repeat(counts)
+    with np.errstate(all="ignore"):  # an overflow is for the report to show
+        np.add.at(sums.numpy(), rows, partials.numpy().sum(-1))
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:

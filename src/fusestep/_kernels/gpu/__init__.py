@@ -3,7 +3,7 @@
 from ..front import Front
 from . import cross_entropy, divergence
 from .tiles import placement
-from .updates import adam, descend, momentum, sum_of_squares
+from .updates import adam, descend, hold, momentum, sum_of_squares
 
 _front = Front(cross_entropy.prepare, divergence.prepare, placement, narrows=True)
 loss_forward, loss_backward = _front.loss_forward, _front.loss_backward
@@ -14,6 +14,7 @@ __all__ = [
     "descend",
     "divergence_backward",
     "divergence_forward",
+    "hold",
     "loss_backward",
     "loss_forward",
     "momentum",

@@ -10,8 +10,10 @@ from .maths import INF, divide, expm1, fma, sqrt, widen
 from .stored import (
     COLUMNS,
     FIRST_ELEMENT,
+    LR_INDEX,
     STEP,
     STREAM,
+    move_weight,
     noise_bits,
     noise_key,
     read_moment,
@@ -19,13 +21,13 @@ from .stored import (
     visit_piece,
     write,
     write_moment,
-    write_weight,
 )
 from .tensor_lists import Elements, find_piece, load
+from .tracking import measured
 
 
 class Batch(NamedTuple):
-    table: Any  # of `UpdateEntry`
+    table: Any  # of `UpdateEntry`. After the pieces come the bits of any rates from the host
     constants: Any  # four for each tensor
     skip: Any
 
@@ -62,7 +64,6 @@ def prepare_kernel(
     batch: Batch,
     tensors: tensor,
     lr_tensor: tensor | None,
-    lr: float64,
     log_beta1: float64,
     log_beta2: float64,
     eps: float64,
@@ -75,6 +76,7 @@ def prepare_kernel(
 ) -> None:
     """Advance each tensor's count, and work out its rate, epsilon, decay and noise key."""
     table, constants, skip = batch
+    host_rates = table + tensors * (COLUMNS + 1) + 1
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if skip is not None:
         tensors = tl.where(tl.load(skip) == 0, tensors, 0)
@@ -86,9 +88,11 @@ def prepare_kernel(
         count = tl.load(entry + STEP, mask=mask, other=0).to(tl.pointer_type(tl.float32))
         t = tl.load(count, mask=mask, other=0.0).to(float64) + 1.0
         tl.store(count, t.to(tl.float32), mask=mask)
-    rate = one * lr
-    if lr_tensor is not None:
-        rate = one * widen(tl.load(lr_tensor), float64)
+    lr_index = tl.load(entry + LR_INDEX, mask=mask, other=0)
+    if lr_tensor is None:
+        rate = tl.load(host_rates + lr_index).to(float64, bitcast=True)
+    else:
+        rate = widen(tl.load(lr_tensor + lr_index), float64)
     decay = rate * weight_decay
     epsilon = one * eps
     if RULE.bias_correction:
@@ -107,15 +111,17 @@ def prepare_kernel(
 
 @triton.jit
 def _update(
-    blocks: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
+    sums: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
 ) -> tl.tuple:
-    at, c = context
+    blocks = context[0]
+    at, shares, c = context[1]
     REAL: constexpr = c.rate.dtype
-    grad = widen(load(at.g, elements, VECTOR), REAL)
+    grad = widen(load(at.grad, elements, VECTOR), REAL)
     g = grad * c.grad_factor
-    m = widen(read_moment(at.m, 0, at, blocks, elements, VECTOR), REAL)
-    v = widen(read_moment(at.v, 1, at, blocks, elements, VECTOR), REAL)
+    m = widen(read_moment(at.first_moment, 0, at, blocks, elements, VECTOR), REAL)
+    v = widen(read_moment(at.second_moment, 1, at, blocks, elements, VECTOR), REAL)
     w = read_weight(at, elements, REAL, RULE.follow_rounded, VECTOR)
+    average = None if at.average is None else load(at.average, elements, VECTOR)
 
     # Each fused product is written out, as in the CPU's kernel, and the compiler may fuse no other.
     # It would choose differently for a tensor's edges than for its body.
@@ -123,8 +129,8 @@ def _update(
     m = fma(m, c.keep1, g * c.gain1)
     v = fma(v, c.keep2, g * c.gain2 * g)
     peak = v
-    if at.peak is not None:
-        peak = widen(read_moment(at.peak, 2, at, blocks, elements, VECTOR), REAL)
+    if at.peak_moment is not None:
+        peak = widen(read_moment(at.peak_moment, 2, at, blocks, elements, VECTOR), REAL)
         peak = tl.where(v < peak, peak, v)
     decrement = divide(c.rate * m, sqrt(peak) + c.eps)
     # An infinite weight does not decay: subtracting a share of it would give NaN.
@@ -133,15 +139,15 @@ def _update(
     w_noise, m_noise, v_noise = None, None, None
     if RULE.stochastic:
         w_noise, m_noise, v_noise = noise_bits(c.noise_key, c.first_element, elements, grad)
-    write_moment(at.m, 0, at, blocks, elements, m, m_noise, VECTOR)
-    write_moment(at.v, 1, at, blocks, elements, v, v_noise, VECTOR)
-    if at.peak is not None:
-        write_moment(at.peak, 2, at, blocks, elements, peak, v_noise, VECTOR)
+    write_moment(at.first_moment, 0, at, blocks, elements, m, m_noise, VECTOR)
+    write_moment(at.second_moment, 1, at, blocks, elements, v, v_noise, VECTOR)
+    if at.peak_moment is not None:
+        write_moment(at.peak_moment, 2, at, blocks, elements, peak, v_noise, VECTOR)
     if RULE.write_weight:
-        write_weight(at, elements, w - decrement, w_noise, VECTOR)
+        sums = move_weight(sums, at, shares, elements, average, w, w - decrement, w_noise, VECTOR)
     if RULE.write_delta:
-        write(at.g, elements, -decrement, None, VECTOR)
-    return ()
+        write(at.grad, elements, -decrement, None, VECTOR)
+    return measured(sums, grad, None, None, elements, VECTOR)
 
 
 @triton.jit(do_not_specialize=["tensors"])
@@ -153,6 +159,8 @@ def adam_kernel(
     l2: float64,
     beta1: float64,
     beta2: float64,
+    ema_decay: float64,
+    partials: tensor | None,
     DTYPES: constexpr,
     RULE: constexpr,
     BLOCKS: constexpr,
@@ -176,4 +184,4 @@ def adam_kernel(
         tl.load(constants + 3).to(tl.uint32),
         tl.load(entry + FIRST_ELEMENT),
     )
-    visit_piece(_update, c, entry, piece, batch.skip, DTYPES, RULE, BLOCKS)
+    visit_piece(_update, c, entry, piece, batch.skip, ema_decay, partials, DTYPES, RULE, BLOCKS)

@@ -12,6 +12,7 @@ from .stored import (
     FIRST_ELEMENT,
     STEP,
     STREAM,
+    move_weight,
     noise_bits,
     noise_key,
     read_moment,
@@ -19,9 +20,9 @@ from .stored import (
     visit_piece,
     write,
     write_moment,
-    write_weight,
 )
 from .tensor_lists import Elements, find_piece, load
+from .tracking import measured
 
 
 class MuonRule(NamedTuple):
@@ -47,17 +48,19 @@ def _noise_source(entry: tensor, seed_low: tensor, seed_high: tensor) -> Any:
 
 @triton.jit
 def _advance(
-    blocks: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
+    sums: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
 ) -> tl.tuple:
-    at, constants = context
+    blocks = context[0]
+    at, _, constants = context[1]
     factor, keep, share, source = constants
-    grad = widen(load(at.g, elements, VECTOR), keep.dtype)
+    grad = widen(load(at.grad, elements, VECTOR), keep.dtype)
     gain = grad * factor * share
-    m = fma(widen(read_moment(at.m, 0, at, blocks, elements, VECTOR), keep.dtype), keep, gain)
+    m = widen(read_moment(at.first_moment, 0, at, blocks, elements, VECTOR), keep.dtype)
+    m = fma(m, keep, gain)
     noise = noise_bits(source[0], source[1], elements, grad)[1] if RULE.stochastic else None
-    write_moment(at.m, 0, at, blocks, elements, m, noise, VECTOR)
-    write(at.w, elements, fma(m, keep, gain) if RULE.nesterov else m, None, VECTOR)
-    return ()
+    write_moment(at.first_moment, 0, at, blocks, elements, m, noise, VECTOR)
+    write(at.weight, elements, fma(m, keep, gain) if RULE.nesterov else m, None, VECTOR)
+    return measured(sums, grad, None, None, elements, VECTOR)
 
 
 @triton.jit(do_not_specialize=["tensors", "seed_low", "seed_high"])
@@ -69,6 +72,8 @@ def momentum_kernel(
     seed_high: tensor,
     grad_factor: tensor | None,
     momentum: float64,
+    ema_decay: float64,
+    partials: tensor | None,
     DTYPES: constexpr,
     RULE: constexpr,
     BLOCKS: constexpr,
@@ -79,23 +84,24 @@ def momentum_kernel(
     factor = tl.full((), 1.0, REAL) if grad_factor is None else tl.load(grad_factor).to(REAL)
     keep, share = tl.full((), momentum, REAL), tl.full((), 1 - momentum, REAL)
     constants = factor, keep, share, _noise_source(entry, seed_low, seed_high)
-    visit_piece(_advance, constants, entry, piece, skip, DTYPES, RULE, BLOCKS)
+    visit_piece(_advance, constants, entry, piece, skip, ema_decay, partials, DTYPES, RULE, BLOCKS)
 
 
 @triton.jit
 def _descend(
-    blocks: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
+    sums: tl.tuple, context: tl.tuple, elements: Elements, RULE: constexpr, VECTOR: constexpr
 ) -> tl.tuple:
-    at, constants = context
+    at, shares, constants = context[1]
     rate, decay, source = constants
-    w, direction = read_weight(at, elements, rate.dtype, True, VECTOR), load(at.g, elements, VECTOR)
+    w = read_weight(at, elements, rate.dtype, True, VECTOR)
+    direction = load(at.grad, elements, VECTOR)
+    average = None if at.average is None else load(at.average, elements, VECTOR)
     decays = tl.abs(w) < INF
     if RULE.cautious:
         decays &= tl.where(w < 0, -direction, direction) >= 0
     decrement = tl.where(decays, fma(w, decay, direction * rate), direction * rate)
     noise = noise_bits(source[0], source[1], elements, direction)[0] if RULE.stochastic else None
-    write_weight(at, elements, w - decrement, noise, VECTOR)
-    return ()
+    return move_weight(sums, at, shares, elements, average, w, w - decrement, noise, VECTOR)
 
 
 @triton.jit(do_not_specialize=["tensors", "seed_low", "seed_high"])
@@ -108,6 +114,8 @@ def descend_kernel(
     lr_tensor: tensor | None,
     lr: float64,
     weight_decay: float64,
+    ema_decay: float64,
+    partials: tensor | None,
     DTYPES: constexpr,
     RULE: constexpr,
     BLOCKS: constexpr,
@@ -118,7 +126,7 @@ def descend_kernel(
     rate = tl.full((), lr, float64) if lr_tensor is None else widen(tl.load(lr_tensor), float64)
     decay = rate * tl.full((), weight_decay, float64)
     constants = rate.to(REAL), decay.to(REAL), _noise_source(entry, seed_low, seed_high)
-    visit_piece(_descend, constants, entry, piece, skip, DTYPES, RULE, BLOCKS)
+    visit_piece(_descend, constants, entry, piece, skip, ema_decay, partials, DTYPES, RULE, BLOCKS)
 
 
 @triton.jit(do_not_specialize=["tensors"])

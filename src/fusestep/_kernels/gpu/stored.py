@@ -1,32 +1,32 @@
 """What the updates share: the walk over their tensors, and a vector of each in any format."""
 
-from typing import NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..contract import UpdateEntry
-from .maths import narrow, widen
+from ..contract import ARRAY_ROLES, BLOCK, COLUMN, ELEMENT_ROLES, record_of
+from .maths import INTERPRETED, narrow, widen
 from .packing import decode, encode, join_weight, low_half
-from .tensor_lists import Elements, fold_piece, load, store, visit_blocks
+from .tensor_lists import Elements, fold_blocks, fold_piece, load, store
+from .tracking import advance_average, difference, measured, store_partials
 
-COLUMNS = constexpr(len(UpdateEntry._fields))
-NUMEL, WEIGHT, GRAD, FIRST_MOMENT, SECOND_MOMENT, PEAK_MOMENT, ROUNDED, LOW_BITS, SCALES, *_REST = (
-    map(constexpr, range(len(UpdateEntry._fields)))
-)
-STEP, WIDTH, STREAM, FIRST_ELEMENT = _REST
+COLUMNS = constexpr(len(COLUMN))
+NUMEL = constexpr(COLUMN["numel"])
+STEP = constexpr(COLUMN["step"])
+WIDTH = constexpr(COLUMN["width"])
+STREAM = constexpr(COLUMN["stream"])
+FIRST_ELEMENT = constexpr(COLUMN["first_element"])
+LR_INDEX = constexpr(COLUMN["lr_index"])
+# The addresses of the arrays stand together in an entry, with those of the elements first.
+_ADDRESSES = constexpr(COLUMN[ARRAY_ROLES[0]])
+_ARRAYS = constexpr(tuple(range(len(ARRAY_ROLES))))
+_ELEMENT_ARRAYS = constexpr(len(ELEMENT_ROLES))
+_BLOCK = constexpr(BLOCK)
+_ABSENT = None if INTERPRETED.value else constexpr(None)  # Compiled, a tuple takes no bare None.
 
-
-class Pointers(NamedTuple):
-    w: tensor
-    g: tensor
-    m: tensor | None
-    v: tensor | None
-    peak: tensor | None
-    rounded: tensor | None
-    low: tensor | None
-    scales: tensor | None
+Pointers: Any = record_of("Pointers", ARRAY_ROLES)
 
 
 @triton.jit
@@ -58,9 +58,9 @@ def noise_bits(
 def read_weight(
     at: Pointers, elements: Elements, REAL: constexpr, FOLLOW_ROUNDED: constexpr, VECTOR: constexpr
 ) -> tensor:
-    w = widen(load(at.w, elements, VECTOR), REAL)
-    if at.low is not None:
-        w = join_weight(w, load(at.low, elements, VECTOR))
+    w = widen(load(at.weight, elements, VECTOR), REAL)
+    if at.low_bits is not None:
+        w = join_weight(w, load(at.low_bits, elements, VECTOR))
     if at.rounded is not None and FOLLOW_ROUNDED:
         seen = widen(load(at.rounded, elements, VECTOR), REAL)
         w = tl.where(widen(narrow(w, at.rounded.dtype.element_ty), REAL) == seen, w, seen)
@@ -68,20 +68,34 @@ def read_weight(
 
 
 @triton.jit
-def write_weight(
-    at: Pointers, elements: Elements, w: tensor, noise: tensor | None, VECTOR: constexpr
-) -> None:
-    if at.low is not None:
-        store(at.low, elements, low_half(w), VECTOR)
-        write(at.w, elements, w, 0x8000, VECTOR)  # rounds to nearest, with ties away from 0
+def move_weight(
+    sums: tl.tuple,
+    at: Pointers,
+    shares: tl.tuple,
+    elements: Elements,
+    average: tensor | None,
+    before: tensor,
+    w: tensor,
+    noise: tensor | None,
+    VECTOR: constexpr,
+) -> tl.tuple:
+    """Gives the new `sums`."""
+    after = w
+    if at.low_bits is None:
+        after = widen(narrow(w, at.weight.dtype.element_ty, noise), w.dtype)
+    advance_average(at.average, average, shares, after, elements, VECTOR)
+    if at.low_bits is not None:
+        store(at.low_bits, elements, low_half(w), VECTOR)
+        write(at.weight, elements, w, 0x8000, VECTOR)  # rounds to nearest, with ties away from 0
     else:
-        write(at.w, elements, w, noise, VECTOR)
+        write(at.weight, elements, w, noise, VECTOR)
     write(at.rounded, elements, w, None, VECTOR)
+    return measured(sums, None, difference(after, before), after, elements, VECTOR)
 
 
 @triton.jit
 def _scale_at(at: Pointers, block: tensor, MOMENT: constexpr) -> tensor:
-    MOMENTS: constexpr = 1 if at.v is None else 2 if at.peak is None else 3
+    MOMENTS: constexpr = 1 if at.second_moment is None else 2 if at.peak_moment is None else 3
     return at.scales + block * MOMENTS + MOMENT
 
 
@@ -142,38 +156,42 @@ def visit_piece(
     entry: tensor,
     piece: tensor,
     skip: tensor | None,
+    ema_decay: tensor,
+    partials: tensor | None,
     DTYPES: constexpr,
     RULE: constexpr,
     BLOCKS: constexpr,
 ) -> None:
-    """`update(blocks, (pointers, constants), elements, RULE, VECTOR)` over a piece of one tensor.
+    """`sums = update(sums, context, elements, RULE, VECTOR)` over a piece of one tensor.
 
-    `blocks` is empty, unless the moments are in bytes.
+    The context is (blocks, (pointers, the average's two shares, constants)). `blocks` is empty
+    unless the moments are in bytes, and `sums` unless there are `partials` to store them in.
     """
+    REAL: constexpr = tl.float64 if tl.float64 == DTYPES.weight else tl.float32
     numel = tl.load(entry + NUMEL)
     if skip is not None:
         numel = tl.where(tl.load(skip) == 0, numel, 0)
     at = Pointers(
-        _pointer(entry + WEIGHT, DTYPES.weight),
-        _pointer(entry + GRAD, DTYPES.grad),
-        None
-        if DTYPES.first_moment is None
-        else _pointer(entry + FIRST_MOMENT, DTYPES.first_moment),
-        None
-        if DTYPES.second_moment is None
-        else _pointer(entry + SECOND_MOMENT, DTYPES.second_moment),
-        None if DTYPES.peak_moment is None else _pointer(entry + PEAK_MOMENT, DTYPES.peak_moment),
-        None if DTYPES.rounded is None else _pointer(entry + ROUNDED, DTYPES.rounded),
-        None if DTYPES.low_bits is None else _pointer(entry + LOW_BITS, DTYPES.low_bits),
-        None if DTYPES.scales is None else _pointer(entry + SCALES, DTYPES.scales),
+        *[
+            _ABSENT if DTYPES[ROLE] is None else _pointer(entry + _ADDRESSES + ROLE, DTYPES[ROLE])
+            for ROLE in tl.tuple(_ARRAYS)
+        ]
     )
+    decay = tl.full((), ema_decay, tl.float64)
+    shares = decay.to(REAL), (1.0 - decay).to(REAL)
+
+    ROWS: constexpr = 1 if DTYPES.scales is None else BLOCKS.block // _BLOCK
+    zeros = tl.zeros((ROWS, BLOCKS.block // ROWS), tl.float64)
+    sums = () if partials is None else (zeros, zeros, zeros)
+    context = at, shares, constants
     if DTYPES.scales is None:
         # The moments lead, since they and any master are allocated alike.
-        lead = at.w if at.m is None else at.m
-        fold_piece(update, (), (at, constants), lead, numel, piece, RULE, BLOCKS)
+        lead = at.weight if at.first_moment is None else at.first_moment
+        sums = fold_piece(update, sums, ((), context), lead, numel, piece, RULE, BLOCKS)
     else:
-        addresses = tl.load(entry + WEIGHT)
-        for column in tl.static_range(GRAD, SCALES):
-            addresses |= tl.load(entry + column)
+        addresses = tl.load(entry + _ADDRESSES)
+        for ROLE in tl.static_range(1, _ELEMENT_ARRAYS):
+            addresses |= tl.load(entry + _ADDRESSES + ROLE)
         aligned, width = addresses % 16 == 0, tl.load(entry + WIDTH)
-        visit_blocks(update, (at, constants), aligned, numel, width, piece, RULE, BLOCKS)
+        sums = fold_blocks(update, sums, context, aligned, numel, width, piece, RULE, BLOCKS)
+    store_partials(partials, sums)

@@ -89,8 +89,9 @@ def _block_start(block: tensor, width: tensor) -> tensor:
 
 
 @triton.jit
-def visit_blocks(
+def fold_blocks(
     visit: constexpr,
+    state: tl.tuple,
     context: tl.tuple,
     aligned: tensor,
     numel: tensor,
@@ -98,8 +99,8 @@ def visit_blocks(
     piece: tensor,
     RULE: constexpr,
     BLOCKS: constexpr,
-) -> None:
-    """`visit((blocks, which exist), context, elements, RULE, VECTOR)`, for moments in bytes.
+) -> tl.tuple:
+    """As `fold_piece`, for moments in bytes. `visit` gets ((blocks, which exist), context).
 
     A piece has the blocks that start in it, each a row of its tile. It moves whole vectors if
     none is short, and they start at a boundary.
@@ -115,7 +116,8 @@ def visit_blocks(
         for done in range(0, count, COUNT):
             exist = block < count - done
             run = Elements(base + done * BLOCK, block * BLOCK + lane, exist, True)
-            visit((first + done + block, exist), context, run, RULE, BLOCKS.vector)
+            blocks = first + done + block, exist
+            state = visit(state, (blocks, context), run, RULE, BLOCKS.vector)
     else:
         FEW: constexpr = COUNT // BLOCKS.vector  # an element a thread, which spares registers
         for done in range(0, count, FEW):
@@ -124,7 +126,8 @@ def visit_blocks(
             index = _block_start(number, width) + lane
             inside = exist & (index < _block_start(number + 1, width))
             ragged = Elements(base, (index - base).to(tl.int32), inside, True)
-            visit((number, exist), context, ragged, RULE, 1)
+            state = visit(state, ((number, exist), context), ragged, RULE, 1)
+    return state
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from .cross_entropy import differentiable_loss, loss_backward, loss_forward
 from .divergence import differentiable_divergence, divergence_backward, divergence_forward
 from .muon import descend, momentum
 from .scores import differentiable_scores
+from .storage import hold
 from .sums import sum_of_squares
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "differentiable_scores",
     "divergence_backward",
     "divergence_forward",
+    "hold",
     "loss_backward",
     "loss_forward",
     "momentum",

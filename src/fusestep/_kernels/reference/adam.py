@@ -18,8 +18,9 @@ def _one_less_power(beta: float, t: Tensor) -> Tensor:
 def adam(
     batch: UpdateBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Tensor | None
 ) -> None:
-    lr = torch.as_tensor(spec.lr, dtype=widest_dtype(batch.device)).to(batch.device).reshape(())
+    rates = torch.as_tensor(spec.lr, dtype=widest_dtype(batch.device)).to(batch.device).reshape(-1)
     for update in stored_updates(batch, skip, spec.seed, spec.step):
+        lr = rates[update.entry.lr_index]
         first = _one_less_power(spec.beta1, update.step) if spec.bias_correction else 1.0
         second = _one_less_power(spec.beta2, update.step).sqrt() if spec.bias_correction else 1.0
 

@@ -15,13 +15,14 @@ def momentum(
         gain = (1 - spec.momentum) * update.gradient(grad_factor)
         m = spec.momentum * update.moment("first_moment") + gain
         update.store_moment("first_moment", m)
-        update.store_weight(spec.momentum * m + gain if spec.nesterov else m)
+        update.store(update.tensors.weight, spec.momentum * m + gain if spec.nesterov else m)
 
 
 def descend(batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None:
     lr = torch.as_tensor(spec.lr, dtype=widest_dtype(batch.device)).to(batch.device).reshape(())
     for update in stored_updates(batch, skip, spec.seed):
-        w, direction = update.weight(), update.gradient(None)
+        w = update.weight()
+        direction = update.tensors.grad
         decays = w.isfinite()
         if spec.cautious:
             decays &= w.sign() * direction >= 0

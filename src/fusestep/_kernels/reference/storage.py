@@ -5,12 +5,22 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..contract import BLOCK, MOMENTS, UpdateBatch, UpdateEntry, UpdateTensors, working_dtype
+from ..contract import (
+    BLOCK,
+    ELEMENT_ROLES,
+    MOMENTS,
+    Sums,
+    Tracking,
+    UpdateBatch,
+    UpdateEntry,
+    UpdateTensors,
+    working_dtype,
+)
 from ..noise import noise_bits, noise_key
 from ..tensors.memory import is_wrapper
 from .packing import decode, encode, join_weight, split_weight
 from .slices import boxes, slice_size
-from .sums import widest_dtype
+from .sums import sum_of_squares, widest_dtype
 
 
 class _Unsigned:
@@ -50,11 +60,14 @@ class StoredUpdate:
         self,
         tensors: UpdateTensors,
         entry: UpdateEntry,
+        tracking: Tracking,
         skip: Tensor | None,
         seed: int | None,
         step: int | None,
     ) -> None:
         self.tensors, self.skip, self.dtype = tensors, skip, working_dtype(tensors.weight.dtype)
+        self.entry = entry
+        self._tracking = tracking
         device = tensors.weight.device
         if tensors.step is None:
             self.step = torch.full((), step or 0, dtype=widest_dtype(device), device=device)
@@ -80,6 +93,7 @@ class StoredUpdate:
 
     def gradient(self, factor: Tensor | None) -> Tensor:
         grad = self.tensors.grad.to(self.dtype)
+        self._measure(Sums().grad, grad)
         return grad if factor is None else grad * factor.to(self.dtype)
 
     def weight(self, follow_rounded: bool = True) -> Tensor:
@@ -97,6 +111,8 @@ class StoredUpdate:
         return stored.to(self.dtype)
 
     def store_weight(self, weight: Tensor) -> None:
+        measures = self._tracking.sums is not None
+        before = self.weight().clone() if measures else None
         if self.tensors.low_bits is None:
             self.store(self.tensors.weight, weight, self._noise.get("weight"))
         else:
@@ -105,6 +121,26 @@ class StoredUpdate:
             self.store(self.tensors.low_bits, low)
         if self.tensors.rounded is not None:
             self.store(self.tensors.rounded, weight)
+        if measures or self.tensors.average is not None:
+            after = self.weight(follow_rounded=False)
+            self.track(after)
+            if before is not None:
+                self._measure(Sums().change, _difference(after, before))
+
+    def track(self, weight: Tensor) -> None:
+        """For the weight as it is stored."""
+        self._measure(Sums().weight, weight)
+        if (average := self.tensors.average) is not None:
+            decay = self._tracking.ema_decay
+            gap = _difference(weight, average)
+            self.store(
+                average, average + (1 - decay) * gap if decay > 0.5 else weight - decay * gap
+            )
+
+    def _measure(self, column: int, x: Tensor) -> None:
+        if self._tracking.sums is not None:
+            total = self._tracking.sums[self.entry.sums_row, column]
+            self.store(total, total + sum_of_squares([x]))
 
     def store_moment(self, role: str, moment: Tensor) -> None:
         noise = self._noise.get(role)
@@ -120,6 +156,18 @@ class StoredUpdate:
         into.copy_(x if self.skip is None else torch.where(self.skip, into, x.to(into.dtype)))
 
 
+def _difference(a: Tensor, b: Tensor) -> Tensor:
+    """It is 0 between equal infinities."""
+    return torch.where(a == b, 0, a - b)
+
+
+def hold(batch: UpdateBatch, skip: Tensor | None) -> None:
+    for update in stored_updates(batch, skip, None, counts_step=False):
+        if update.tensors.grad is not None:
+            update.gradient(None)
+        update.track(update.weight())
+
+
 def stored_updates(
     batch: UpdateBatch,
     skip: Tensor | None,
@@ -133,7 +181,7 @@ def stored_updates(
     most = slice_size(max(entry.numel for entry in entries))
     for tensors, entry in zip(batch.updates(), entries, strict=True):
         for part in _slices(tensors, entry, most):
-            update = StoredUpdate(*part, skip, seed, step)
+            update = StoredUpdate(*part, batch.tracking, skip, seed, step)
             yield update
         if counts_step and tensors.step is not None:
             update.store(tensors.step, update.step)
@@ -143,17 +191,18 @@ def _slices(
     tensors: UpdateTensors, entry: UpdateEntry, most: int
 ) -> Iterator[tuple[UpdateTensors, UpdateEntry]]:
     """Runs of whole blocks. A wrapper's memory is not ours to cut up."""
-    *elementwise, scales, step = tensors
-    if entry.numel <= most or any(is_wrapper(t) for t in elementwise if t is not None):
+    scales = tensors.scales
+    found = {role: getattr(tensors, role) for role in ELEMENT_ROLES}
+    elementwise = {role: tensor for role, tensor in found.items() if tensor is not None}
+    if entry.numel <= most or any(map(is_wrapper, elementwise.values())):
         yield tensors, entry
         return
     width = entry.numel if scales is None else entry.width
     shape, blocks_a_row = (entry.numel // width, width), -(-width // BLOCK)
     for rows, blocks in boxes((shape[0], blocks_a_row), most // BLOCK):
         box = rows, slice(blocks.start * BLOCK, blocks.stop * BLOCK)
-        parts = [t if t is None else t.as_strided(shape, (width, 1))[box] for t in elementwise]
-        parts.append(
-            None if scales is None else scales.view(shape[0], blocks_a_row, -1)[rows, blocks]
-        )
+        parts = {role: t.as_strided(shape, (width, 1))[box] for role, t in elementwise.items()}
+        if scales is not None:
+            parts["scales"] = scales.view(shape[0], blocks_a_row, -1)[rows, blocks]
         first = entry.first_element + rows.start * width + blocks.start * BLOCK
-        yield UpdateTensors._make((*parts, step)), entry._replace(first_element=first)
+        yield tensors._replace(**parts), entry._replace(first_element=first)

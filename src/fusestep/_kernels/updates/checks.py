@@ -12,7 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract import FLOAT_DTYPES, MOMENTS, UpdateBatch, UpdateDtypes, UpdateEntry, scales_shape
+from ..contract import (
+    ARRAY_ROLES,
+    COLUMN,
+    ELEMENT_ROLES,
+    FLOAT_DTYPES,
+    MOMENTS,
+    ROLES,
+    UpdateBatch,
+    UpdateDtypes,
+    scales_shape,
+)
 from ..tensors.lists import extents_intersect, integers
 from ..tensors.memory import (
     extent,
@@ -28,7 +38,6 @@ from ..tensors.memory import (
 from .columns import Column, differing_rows, rows_alike, rows_without, take
 
 Namer = Callable[[str, int], str]  # from a role and a row, to what errors call that tensor
-_FIELD = {name: index for index, name in enumerate(UpdateEntry._fields)}
 
 
 class Updates(NamedTuple):
@@ -44,12 +53,9 @@ class Updates(NamedTuple):
 
 
 def checked_updates(
-    columns: Mapping[str, Column],
-    name: Namer,
-    streams: list[int] | None = None,
-    first_elements: list[int] | None = None,
+    columns: Mapping[str, Column], name: Namer, **labels: list[int]
 ) -> list[Updates]:
-    """`columns` has one for each role. The last two are those fields of `UpdateEntry`."""
+    """`columns` has one for each role, and `labels` has a list for any of the `LABELS`."""
     _require_shapes(columns, name)
     _require_devices(columns, name)
     weights, wrapped = columns["weight"], _rows_with_wrappers(columns)
@@ -58,13 +64,12 @@ def checked_updates(
         first = rows[0]
         dtypes = {role: column.dtypes[first] for role, column in columns.items()}
         _require_dtypes(dtypes, name, first)
-        dtypes.pop("step", None)
+        arrays = UpdateDtypes._make(map(dtypes.get, ARRAY_ROLES))
         tensors = {role: take(column.tensors, rows) for role, column in columns.items()}
         table = _table_of_sizes(tensors)
-        for field, values in (("stream", streams), ("first_element", first_elements)):
-            if values is not None:
-                table[:, _FIELD[field]] = take(values, rows)
-        batch = UpdateBatch(weights.devices[first], UpdateDtypes(**dtypes), table, tensors)
+        for label, values in labels.items():
+            table[:, COLUMN[label]] = take(values, rows)
+        batch = UpdateBatch(weights.devices[first], arrays, table, tensors)
         extents, staged = _check_memory(batch, wrapped[first], name, rows)
         result.append(Updates(rows, name, batch, extents, wrapped[first], staged))
     return result
@@ -81,7 +86,7 @@ def _require_devices(columns: Mapping[str, Column], name: Namer) -> None:
 
 def _require_shapes(columns: Mapping[str, Column], name: Namer) -> None:
     """A step count needs no check, since only its first element is used."""
-    roles = ["weight", *(role for role in columns if role not in ("weight", "scales", "step"))]
+    roles = [role for role in ELEMENT_ROLES if role in columns]
     by_role = (map(attrgetter("shape"), columns[role].tensors) for role in roles)
     for row, shapes in enumerate(zip(*by_role, strict=True)):
         if shapes.count(shapes[0]) < len(roles):
@@ -101,13 +106,11 @@ def _require_shape(name: str, found: torch.Size, expected: torch.Size) -> None:
 
 
 def _require_dtypes(dtypes: Mapping[str, torch.dtype], name: Namer, row: int) -> None:
-    fixed = {"low_bits": torch.int16, "step": torch.float32}
-    if "scales" in dtypes:
-        fixed |= dict.fromkeys(("scales", *MOMENTS), torch.uint8)
     for role, dtype in dtypes.items():
-        fits = dtype is fixed[role] if role in fixed else dtype in FLOAT_DTYPES
-        if not fits:
-            expected = fixed.get(role, "float32, float64, bfloat16 or float16")
+        is_code = role in MOMENTS and "scales" in dtypes
+        fixed = torch.uint8 if is_code else ROLES[role].dtype
+        if dtype not in (FLOAT_DTYPES if fixed is None else (fixed,)):
+            expected = fixed or "float32, float64, bfloat16 or float16"
             raise TypeError(f"{name(role, row)} has dtype {dtype}: expected {expected}")
 
 
@@ -121,11 +124,11 @@ def _rows_with_wrappers(columns: Mapping[str, Column]) -> list[bool]:
 def _table_of_sizes(tensors: Mapping[str, Sequence[Tensor]]) -> np.ndarray:
     """An `UpdateEntry` for each update, with no addresses yet."""
     weights = tensors["weight"]
-    table = np.zeros((len(weights), len(_FIELD)), np.int64)
-    table[:, _FIELD["numel"]] = table[:, _FIELD["width"]] = integers(Tensor.numel, weights)
+    table = np.zeros((len(weights), len(COLUMN)), np.int64)
+    table[:, COLUMN["numel"]] = table[:, COLUMN["width"]] = integers(Tensor.numel, weights)
     if "scales" in tensors:
         pairs = zip(weights, tensors["scales"], strict=True)
-        table[:, _FIELD["width"]] = [math.prod(w.shape[scales.ndim - 2 :]) for w, scales in pairs]
+        table[:, COLUMN["width"]] = [math.prod(w.shape[scales.ndim - 2 :]) for w, scales in pairs]
     return table
 
 
@@ -143,11 +146,13 @@ def _check_memory(
             if not is_wrapper(tensor):
                 tensors[role] = tensor = _usable(name(role, rows[index]), role, tensor)
                 extents[place, index] = extent(tensor)
-        batch.tensors["grad"][index] = tensors["grad"]
+        if "grad" in tensors:
+            batch.tensors["grad"][index] = tensors["grad"]
         if not is_dense(tensors["weight"]) or out_of_order(tensors, tensors["weight"]):
             staged.add(index)
-    batch.table[:, [_FIELD[role] for role in roles]] = extents[:, :, 0].T
-    extents[roles.index("grad")] = 0  # gradients are only read, so they may share memory
+    batch.table[:, [COLUMN[role] for role in roles]] = extents[:, :, 0].T
+    if "grad" in roles:
+        extents[roles.index("grad")] = 0  # gradients are only read, so they may share memory
     return extents.reshape(-1, 2), frozenset(staged)
 
 
@@ -155,7 +160,7 @@ def _locate_contiguous(batch: UpdateBatch, extents: np.ndarray) -> Sequence[int]
     """Fills in `extents` as if every tensor were plain and contiguous. Gives the other rows."""
     unusual: set[int] = set()
     starts, offsets, held, counts = np.empty((4, *extents.shape[:2]), np.int64)
-    counts[:] = batch.table[:, _FIELD["numel"]]
+    counts[:] = batch.table[:, COLUMN["numel"]]
     # One role's tensors are finished before the next, while they are still in the cache.
     for place, (role, tensors) in enumerate(batch.tensors.items()):
         starts[place] = integers(Tensor.data_ptr, tensors)
@@ -164,12 +169,12 @@ def _locate_contiguous(batch: UpdateBatch, extents: np.ndarray) -> Sequence[int]
         held[place] = np.fromiter(
             map(torch.UntypedStorage.nbytes, storages), np.int64, len(tensors)
         )
-        if role == "step":
+        if ROLES[role].per == "update":
             counts[place] = 1
             continue
-        if role == "scales":
+        if ROLES[role].per == "block":
             counts[place] = integers(Tensor.numel, tensors)
-        elif role in ("weight", "rounded"):
+        elif role in ("weight", "rounded"):  # either may be the parameter
             unusual.update(rows_without(list(map(Tensor.is_inference, tensors)), False))
         unusual.update(rows_without(list(map(Tensor.is_contiguous, tensors)), True))
         unusual.update(rows_without(list(map(Tensor.is_neg, tensors)), False))
@@ -196,7 +201,7 @@ def out_of_order(tensors: Mapping[str, Tensor], model: Tensor) -> dict[str, Tens
     return {
         role: tensor
         for role, tensor in tensors.items()
-        if role != "step"
+        if role in ARRAY_ROLES
         and (
             tensor.is_neg()
             or not (tensor.is_contiguous() if in_blocks else same_order(model, tensor))

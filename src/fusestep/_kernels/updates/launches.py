@@ -1,6 +1,6 @@
 """Hands checked updates to their back ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import backend_for, reference
-from ..contract import Backend, UpdateBatch, UpdateEntry
+from ..contract import COLUMN, LABELS, Backend, Tracking, UpdateBatch
 from ..reference.sums import widest_dtype
 from ..tensors.memory import is_dense
 from .checks import Updates, checked_updates, out_of_order
@@ -29,8 +29,8 @@ def launches(
     grad_factor: Tensor | None = None,
     skip: Tensor | None = None,
     *,
-    chosen: range | None = None,
-    writes_gradients: bool = False,
+    chosen: Sequence[int] | None = None,
+    only_reads: Collection[str] = ("grad",),
 ) -> Iterator[Launch]:
     """For all of these updates, or the `chosen` ones. Run each under `no_grad` before the next.
 
@@ -43,8 +43,8 @@ def launches(
     if skip is not None:
         skip = skip.to(device)
     rows = range(len(batch.table)) if chosen is None else chosen
-    written = [role for role in batch.tensors if role != "grad" or writes_gradients]
-    changed = chain(*(batch.tensors[role][rows.start : rows.stop] for role in written))
+    written = [role for role in batch.tensors if role not in only_reads]
+    changed = chain(*(take(batch.tensors[role], rows) for role in written))
     torch.autograd.graph.increment_version(list(changed))
 
     staged = sorted(updates.staged.intersection(rows)) if updates.staged else []
@@ -53,21 +53,33 @@ def launches(
     for row in staged:
         originals = {role: column[row] for role, column in batch.tensors.items()}
         copies = _dense_copies(originals)
-        entry = UpdateEntry(*batch.table[row].tolist())
-        columns = {role: Column.of([tensor]) for role, tensor in (originals | copies).items()}
-        (dense,) = checked_updates(
-            columns, lambda role, _: f"a copy of {role}", [entry.stream], [entry.first_element]
-        )
+        tensors = {role: [tensor] for role, tensor in (originals | copies).items()}
+        (dense,) = with_tensors(updates, [row], tensors)
         yield Launch(backend, dense.batch, grad_factor, skip)
         for role in copies.keys() & written:
             originals[role].copy_(copies[role])
+
+
+def with_tensors(
+    updates: Updates, rows: Sequence[int], tensors: Mapping[str, list[Tensor]]
+) -> list[Updates]:
+    """Those `rows`, with their labels and their tracking, but with these tensors and no others."""
+    batch = updates.batch
+    columns = {role: Column.of(column) for role, column in tensors.items()}
+    labels = {label: batch.table[rows, COLUMN[label]].tolist() for label in LABELS}
+    checked = checked_updates(columns, lambda role, _: f"a kernel's {role}", **labels)
+    return [tracked(each, batch.tracking) for each in checked]
+
+
+def tracked(updates: Updates, tracking: Tracking) -> Updates:
+    return updates._replace(batch=updates.batch._replace(tracking=tracking))
 
 
 def _part(batch: UpdateBatch, rows: Sequence[int]) -> UpdateBatch:
     if len(rows) == len(batch.table):
         return batch
     tensors = {role: take(column, rows) for role, column in batch.tensors.items()}
-    return UpdateBatch(batch.device, batch.dtypes, batch.table[rows], tensors)
+    return batch._replace(table=batch.table[rows], tensors=tensors)
 
 
 def _dense_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ _CHOICES: dict[str, dict[str, Any]] = {
 }
 _MODULE_LISTS = ("adamw_modules", "muon_modules")
 _MUONS = ("momentum", *_MODULE_LISTS)
-KEYS = (*_CHOICES, "seed", *_MUONS)
+KEYS = (*_CHOICES, "seed", "ema_decay", *_MUONS)
 
 
 def _pairs(text: str | None) -> list[tuple[str, str]]:
@@ -32,8 +32,8 @@ def _pairs(text: str | None) -> list[tuple[str, str]]:
 
 def asks_for_ours(text: str | None) -> bool:
     """Whether it has a key that no other optimizer would know."""
-    ours = ("algorithm", "weight_update", "state_dtype", "step_in_backward", *_MODULE_LISTS)
-    return any(key in ours for key, _ in _pairs(text))
+    ours = ("algorithm", "weight_update", "state_dtype", "step_in_backward", "ema_decay")
+    return any(key in (*ours, *_MODULE_LISTS) for key, _ in _pairs(text))
 
 
 def parse_optim_args(text: str | None) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _value(key: str, text: str) -> Any:
         expected = "a whole number"
         if text.isdecimal():
             return int(text)
-    elif key == "momentum":
+    elif key in ("momentum", "ema_decay"):
         expected = "a number in [0, 1), such as 0.95"
         if re.fullmatch(r"0|0?\.\d+", text):
             return float(text)

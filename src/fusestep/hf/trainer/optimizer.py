@@ -60,7 +60,15 @@ def checked_options(trainer: Any) -> dict[str, Any] | None:
 
 # torch's ways to run a step. Ours has one, and `fused=True` would change who unscales.
 _IMPLEMENTATION_OPTIONS = ("fused", "foreach", "capturable")
-_MUON_DEFAULTS = ("lr", "weight_decay", "max_grad_norm", "weight_update", "state_dtype", "seed")
+_MUON_DEFAULTS = (
+    "lr",
+    "weight_decay",
+    "max_grad_norm",
+    "weight_update",
+    "state_dtype",
+    "seed",
+    "ema_decay",
+)
 
 
 def _why_irreplaceable(trainer: Any) -> str | None:

@@ -1,16 +1,15 @@
 """`Muon`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..._kernels.contract import DescentSpec, MomentumSpec, UpdateEntry, working_dtype
-from ..._kernels.updates.checks import Updates, checked_updates
-from ..._kernels.updates.columns import Column
-from ..._kernels.updates.launches import Launch, launches
+from ..._kernels.contract import WEIGHT_ROLES, DescentSpec, MomentumSpec, UpdateEntry, working_dtype
+from ..._kernels.updates.checks import Updates
+from ..._kernels.updates.launches import Launch, launches, with_tensors
 from ..._torch import enclosing_zero_optimizer, not_compiled
 from .. import adam
 from ..base import FusedOptimizer
@@ -27,7 +26,7 @@ from .waves import waves
 
 _MUON = Algorithm("Muon", (Moment("momentum_buffer", "first_moment"),), needs_step=False)
 _MOMENTUM_ROLES = ("grad", "first_moment", "scales", "step")
-_DESCENT_ROLES = ("weight", "rounded", "low_bits", "step")
+_DESCENT_ROLES = (*WEIGHT_ROLES, "average", "step")
 
 
 class Muon(FusedOptimizer):
@@ -80,6 +79,8 @@ class Muon(FusedOptimizer):
         adamw_betas: tuple[float, float] = (0.9, 0.999),
         adamw_eps: float = 1e-8,
         max_grad_norm: float | None = None,
+        skip_above: float | None = None,
+        ema_decay: float | None = None,
         weight_update: str = "master",
         state_dtype: torch.dtype | str | None = None,
         gemm_dtype: torch.dtype | None = None,
@@ -101,6 +102,8 @@ class Muon(FusedOptimizer):
             "adamw_betas": adamw_betas,
             "adamw_eps": adamw_eps,
             "max_grad_norm": max_grad_norm,
+            "skip_above": skip_above,
+            "ema_decay": ema_decay,
             "weight_update": weight_update,
             "state_dtype": state_dtype,
             "gemm_dtype": gemm_dtype,
@@ -211,6 +214,11 @@ class Muon(FusedOptimizer):
     def _algorithm(self, group: Group) -> Algorithm:
         return _MUON if group["algorithm"] == "muon" else adam.algorithm(group)
 
+    def _launch_key(self, group: Group) -> Hashable:
+        if group["algorithm"] == "adamw":
+            return adam.launch_key(keys.as_adamw_reads_it(group))
+        return super()._launch_key(group)
+
     def _update(self, group: Group, launch: Launch, seed: int | None) -> None:
         adam.update(keys.as_adamw_reads_it(group), launch, seed)
 
@@ -221,7 +229,7 @@ class Muon(FusedOptimizer):
         momentum = MomentumSpec(float(group["momentum"]), bool(group["nesterov"]), seed)
         lr = group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"])
         descent = DescentSpec(lr, float(group["weight_decay"]), bool(group["cautious_decay"]), seed)
-        first_position = UpdateEntry(*batch.table[run.rows.start].tolist()).stream
+        first_position = UpdateEntry(*batch.table[run.rows[0]].tolist()).stream
 
         for wave in waves(run.params, run.rows, bool(group["flatten"]), first_position):
             weights = [batch.tensors["weight"][row] for row in wave.rows]
@@ -247,8 +255,5 @@ def _pass(
     """On those tensors of these updates that one pass takes."""
     tensors = updates.batch.tensors
     taken = {role: [tensors[role][row] for row in rows] for role in roles if role in tensors}
-    columns = {role: Column.of(column) for role, column in (taken | scratch).items()}
-    entries = list(map(UpdateEntry._make, updates.batch.table[rows].tolist()))
-    streams, starts = [e.stream for e in entries], [e.first_element for e in entries]
-    for checked in checked_updates(columns, lambda role, _: role, streams, starts):
+    for checked in with_tensors(updates, rows, taken | scratch):
         yield from launches(checked, decision.grad_factor, decision.skip)

@@ -134,7 +134,9 @@ def _route(param: Any, flatten: bool) -> tuple[type[Wave], Any, int]:
     return _GatheredWave, None, 1
 
 
-def waves(params: Sequence[Tensor], rows: range, flatten: bool, turn: int) -> Iterator[Wave]:
+def waves(
+    params: Sequence[Tensor], rows: Sequence[int], flatten: bool, turn: int
+) -> Iterator[Wave]:
     """For these rows of `params`. `turn` picks the first owner, which spreads lone matrices."""
     by_route = defaultdict(list)
     for row in rows:

@@ -4,8 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from ...contract import UpdateEntry
-from ..jobs import AdamJob, AdamVariant
+from ..jobs import AdamJob, UpdateVariant
+from ..simd.access import element
 from ..simd.conversion import working_type
 from ..simd.vector import F64, Vec, branch, call, fma, maximum, sqrt, where
 from .common import read_entry
@@ -21,7 +24,7 @@ class Constants(NamedTuple):
     noise_key: Vec
 
 
-def build(variant: AdamVariant) -> Callable[[int], None]:
+def build(variant: UpdateVariant) -> Callable[[int], None]:
     dtypes = variant.dtypes
     real = working_type(dtypes.weight)
 
@@ -31,14 +34,15 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         corrected = job.bias_correction != 0
         first = where(corrected, 1.0 - call("pow", job.beta1, t), 1.0)
         second = where(corrected, sqrt(1.0 - call("pow", job.beta2, t)), 1.0)
-        decay = job.lr * job.weight_decay
-        rate = job.lr * second / first * where(job.decay_after != 0, 1.0 - decay, 1.0)
+        lr = element(torch.float64, job.rates, entry.lr_index).load().scalar()
+        decay = lr * job.weight_decay
+        rate = lr * second / first * where(job.decay_after != 0, 1.0 - decay, 1.0)
         eps = job.eps * where(job.raw_eps != 0, 1.0, second)
         key = key_of(job.seed, entry, t)
         return entry, Constants(rate.to(real), eps.to(real), decay.to(real), key)
 
     def update(job: AdamJob, constants: Constants, stored: Stored) -> None:
-        w, grad = stored.weight(variant.follow_rounded), stored.load("grad")
+        w, grad = stored.weight(variant.follow_rounded), stored.gradient()
         plain = grad * job.grad_factor
         # Decay of 0 is skipped, not multiplied in, so that an infinite weight stays one.
         g = branch(job.l2 == 0, lambda: plain, lambda: fma(w, job.l2, plain))
@@ -55,8 +59,8 @@ def build(variant: AdamVariant) -> Callable[[int], None]:
         if dtypes.peak_moment is not None:
             stored.store_moment("peak_moment", peak, v_noise)
         if variant.write_weight:
-            stored.store_weight(w - decrement, w_noise)
+            stored.move_weight(w, w - decrement, w_noise)
         if variant.write_delta:
             stored.span("grad").store(-decrement)
 
-    return update_kernel(AdamJob, dtypes, prepare, update)
+    return update_kernel(AdamJob, variant, prepare, update)

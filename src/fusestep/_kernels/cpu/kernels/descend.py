@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 
 from ...contract import UpdateEntry
-from ..jobs import DescentJob, MuonVariant
+from ..jobs import DescentJob, UpdateVariant
 from ..simd.vector import Vec, fma, where
 from .common import read_entry
 from .stored import Stored, key_of, next_step, update_kernel
 
 
-def build(variant: MuonVariant) -> Callable[[int], None]:
+def build(variant: UpdateVariant) -> Callable[[int], None]:
     def prepare(job: DescentJob, tensor: Vec) -> tuple[UpdateEntry, Vec]:
         entry = read_entry(UpdateEntry, job.partition, tensor)
         return entry, key_of(job.seed, entry, next_step(entry))
@@ -21,6 +21,6 @@ def build(variant: MuonVariant) -> Callable[[int], None]:
         decrement = where(abs(w) < math.inf, fma(w, job.decay, u), u)
         opposed = where(w < 0, -direction, direction) < 0
         decrement = where(job.cautious != 0, where(opposed, u, decrement), decrement)
-        stored.store_weight(w - decrement, stored.noise(key, direction, variant.stochastic)[0])
+        stored.move_weight(w, w - decrement, stored.noise(key, direction, variant.stochastic)[0])
 
-    return update_kernel(DescentJob, variant.dtypes, prepare, update)
+    return update_kernel(DescentJob, variant, prepare, update)

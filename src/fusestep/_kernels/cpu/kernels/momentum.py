@@ -3,22 +3,22 @@
 from collections.abc import Callable
 
 from ...contract import UpdateEntry
-from ..jobs import MomentumJob, MuonVariant
+from ..jobs import MomentumJob, UpdateVariant
 from ..simd.vector import Vec, fma, where
 from .common import read_entry
 from .stored import Stored, key_of, next_step, update_kernel
 
 
-def build(variant: MuonVariant) -> Callable[[int], None]:
+def build(variant: UpdateVariant) -> Callable[[int], None]:
     def prepare(job: MomentumJob, tensor: Vec) -> tuple[UpdateEntry, Vec]:
         entry = read_entry(UpdateEntry, job.partition, tensor)
         return entry, key_of(job.seed, entry, next_step(entry))
 
     def update(job: MomentumJob, key: Vec, stored: Stored) -> None:
-        grad = stored.load("grad")
+        grad = stored.gradient()
         gain = grad * job.grad_factor * (1.0 - job.momentum)
         m = fma(stored.load("first_moment"), job.momentum, gain)
         stored.store_moment("first_moment", m, stored.noise(key, grad, variant.stochastic)[1])
-        stored.store_weight(where(job.nesterov != 0, fma(m, job.momentum, gain), m), None)
+        stored.span("weight").store(where(job.nesterov != 0, fma(m, job.momentum, gain), m))
 
-    return update_kernel(MomentumJob, variant.dtypes, prepare, update)
+    return update_kernel(MomentumJob, variant, prepare, update)

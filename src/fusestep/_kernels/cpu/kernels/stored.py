@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ...contract import BLOCK, MOMENTS, UpdateDtypes, UpdateEntry
+from ...contract import BLOCK, MOMENTS, Sums, UpdateDtypes, UpdateEntry
 from ...noise import noise_bits, noise_key
-from ..jobs import PIECE
+from ..jobs import PIECE, SUM_LANES, TrackingJob, UpdateVariant
 from ..simd.access import Span, element
 from ..simd.binding import inlined
 from ..simd.conversion import HALF_UP, PAIRABLE, lane_order, narrow, widen, working_type
-from ..simd.vector import F32, F64, I32, Vec, branch, where
+from ..simd.vector import F32, F64, I32, Vec, branch, fma, halves, where
 from .common import claim_block, first_piece, job_reader, tensor_holding
 from .packing import decode, encode, join_weight
 
@@ -29,13 +29,28 @@ def key_of(seed: Vec, entry: UpdateEntry, step: Vec) -> Vec:
     return noise_key(*(x.to(I32) for x in (seed, seed >> 32, entry.stream, step)))
 
 
+def _difference(a: Vec, b: Vec) -> Vec:
+    """It is 0 between equal infinities."""
+    return where(a == b, 0.0, a - b)
+
+
 class Stored:
     """Vector number `vector` of an update, which starts at element `i`. A short one has `left`."""
 
     def __init__(
-        self, dtypes: UpdateDtypes, entry: UpdateEntry, vector: Vec, i: Vec, left: Vec | None
+        self,
+        variant: UpdateVariant,
+        tracking: TrackingJob,
+        entry: UpdateEntry,
+        piece: Vec,
+        vector: Vec,
+        i: Vec,
+        left: Vec | None,
     ) -> None:
-        self.dtypes, self.entry, self.vector, self.i, self.left = dtypes, entry, vector, i, left
+        self.dtypes = dtypes = variant.dtypes
+        self.measures = variant.measures
+        self.tracking = tracking
+        self.entry, self.piece, self.vector, self.i, self.left = entry, piece, vector, i, left
         self.real, self.lanes = working_type(dtypes.weight), _lanes(dtypes)
         self.paired = set(dtypes) <= {*PAIRABLE, None}
         self.moments = [role for role in MOMENTS if getattr(dtypes, role)]
@@ -54,6 +69,11 @@ class Stored:
         if self.dtypes.scales is not None and role in self.moments:
             x = decode(x, self._scale(role).load(), role)
         return x.to(self.real)
+
+    def gradient(self) -> Vec:
+        grad = self.load("grad")
+        self._measure(Sums().grad, grad)
+        return grad
 
     def weight(self, follow_rounded: bool) -> Vec:
         w, narrower = self.load("weight"), self.dtypes.rounded
@@ -77,29 +97,57 @@ class Stored:
             self._scale(role).store(new_scale.shuffle([0]))
         self.span(role).store(x, noise)
 
-    def store_weight(self, w: Vec, noise: Vec | None) -> None:
+    def move_weight(self, before: Vec, w: Vec, noise: Vec | None) -> None:
         self.span("weight").store(w, noise if self.dtypes.low_bits is None else HALF_UP)
         if self.dtypes.low_bits is not None:
             self.span("low_bits").store(w.view(I32))
         if self.dtypes.rounded is not None:
             self.span("rounded").store(w)
+        if self.measures or self.dtypes.average is not None:
+            is_rounded = self.dtypes.weight.itemsize == 2 and self.dtypes.low_bits is None
+            after = self.load("weight") if is_rounded else w
+            self.track(after)
+            self._measure(Sums().change, _difference(after, before))
+
+    def track(self, w: Vec) -> None:
+        """For the weight as it is stored."""
+        self._measure(Sums().weight, w)
+        if self.dtypes.average is not None:
+            old, decay = self.load("average"), self.tracking.ema_decay
+            from_old = decay > 0.5
+            share = where(from_old, 1.0 - decay, -decay)
+            self.span("average").store(fma(_difference(w, old), share, where(from_old, old, w)))
+
+    def _measure(self, column: int, x: Vec) -> None:
+        """In float64, where no float32 square overflows."""
+        if not self.measures:
+            return
+        place = (self.piece * len(Sums._fields) + column) * SUM_LANES
+        sums = element(torch.float64, self.tracking.sums, place)._replace(lanes=SUM_LANES)
+        parts = [self.span("weight").pad(x, 0.0).to(F64)]
+        while parts[0].lanes > SUM_LANES:
+            parts = [half for part in parts for half in halves(part)]
+        total = sums.load()
+        for part in parts:
+            total = fma(part, part, total)
+        sums.store(total)
 
 
 def update_kernel(
-    job_type: type, dtypes: UpdateDtypes, prepare: Callable[..., Any], update: Callable[..., None]
+    job_type: type, variant: UpdateVariant, prepare: Callable[..., Any], update: Callable[..., None]
 ) -> Callable[[int], None]:
     """A kernel that calls `update(job, constants, stored)` for each vector of a list of tensors.
 
     `prepare(job, number)` gives a tensor's entry and its constants.
     """
-    read_job, lanes, prepared = job_reader(job_type), _lanes(dtypes), inlined(prepare)
+    read_job, lanes, prepared = job_reader(job_type), _lanes(variant.dtypes), inlined(prepare)
 
     @inlined
     def update_whole_or_tail(
-        job: Any, entry: UpdateEntry, constants: Any, vector: Vec, i: Vec, left: Vec
+        job: Any, entry: UpdateEntry, constants: Any, piece: Vec, vector: Vec, i: Vec, left: Vec
     ) -> None:
         # One branch, not one an access, lets LLVM overlap the moments' long chains.
-        stored = partial(Stored, dtypes, entry, vector, i)
+        stored = partial(Stored, variant, job.tracking, entry, piece, vector, i)
         run = partial(update, job, constants)
         branch(left >= lanes, lambda: run(stored(None)), lambda: run(stored(left)))
 
@@ -124,7 +172,7 @@ def update_kernel(
                 i = min(row * width + done * lanes, row_stop)
                 while i < stop:
                     row_stop += width if i == row_stop else 0
-                    update_whole_or_tail(job, entry, constants, vector, i, row_stop - i)
+                    update_whole_or_tail(job, entry, constants, piece, vector, i, row_stop - i)
                     vector, i = vector + 1, min(i + lanes, row_stop)
 
     return kernel

@@ -1,0 +1,31 @@
+"""The state of `ema_decay`: a running average of each weight."""
+
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import weights
+from .options import require_number
+from .state_tensors import State, StateTensor, conformed
+
+EMA = "ema"
+
+
+def check_option(ema_decay: Any) -> None:
+    if ema_decay is not None and not (isinstance(ema_decay, Real) and ema_decay == 1):
+        require_number("ema_decay", ema_decay, 0, 1, "a number in [0, 1], or None")
+
+
+def state_tensor(param_dtype: torch.dtype) -> StateTensor:
+    return StateTensor(EMA, "average", torch.promote_types(param_dtype, torch.float32))
+
+
+def of(name: str, param: Tensor, state: State, copy: bool) -> Tensor:
+    """Placed as `param` is. A weight that has taken no step with an average is its own."""
+    dtype = state_tensor(param.dtype).dtype
+    if EMA in state:
+        return conformed(f"{EMA} of {name}", state[EMA], param, dtype, copy)
+    # This copy also orders its elements as the other tensors of the state do.
+    return conformed(name, weights.full_precision(name, param, state), param, dtype, copy=True)
