@@ -25,8 +25,10 @@ def local_part(tensor: Any) -> Tensor:
     """This rank's shard, outside autograd; an ordinary tensor is its own."""
     if not is_dtensor(tensor):
         return tensor
-    with torch.no_grad():
-        local = tensor.to_local()
+    if torch.is_grad_enabled():  # Entering `no_grad` takes longer than all the rest.
+        with torch.no_grad():
+            return local_part(tensor)
+    local = tensor.to_local()
     return local.wait() if hasattr(local, "wait") else local  # a collective may be in flight
 
 

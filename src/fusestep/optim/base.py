@@ -167,13 +167,14 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         if follows_backward and not moving.params:
             return  # A trainer calls `step` after `step_in_backward` has taken that step.
         work = self._checked_work(moving)
-        resting = self._checked_work(self._resting(members))
+        resting = self._checked_work(self._resting(members)) if self._averaging_groups() else None
         self._last = decision = self._decide(work)
         if blocks.reporter is not None:
             blocks.reporter.watch(work)
         if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
             self._write(work, decision)
-            self._advance_averages(resting, decision)
+            if resting is not None:
+                self._advance_averages(resting, decision)
         if blocks.reporter is not None:
             blocks.reporter.measure_if_skipped(work, decision.skip)
             blocks.reporter.finish(getattr(self, "grad_scale", None))

@@ -22,11 +22,16 @@ class Memory(NamedTuple):
     stop: int
 
 
-def memory_of(tensor: Tensor) -> Memory | None:
+def _storage_of(tensor: Tensor) -> int | None:
     local = local_part(tensor)
     if is_wrapper(local) or local.layout is not torch.strided or local.is_nested:
         return None
-    return Memory(local.untyped_storage().data_ptr(), *extent(local))
+    return local.untyped_storage().data_ptr()
+
+
+def memory_of(tensor: Tensor) -> Memory | None:
+    storage = _storage_of(tensor)
+    return None if storage is None else Memory(storage, *extent(local_part(tensor)))
 
 
 def rows_read_detached(
@@ -34,28 +39,31 @@ def rows_read_detached(
 ) -> set[int]:
     """`seen_in_forward` is what was detached where the graph cannot show it."""
     own = set(map(id, params))
+    rows_in = defaultdict(list)
+    for row, storage in enumerate(map(_storage_of, params)):
+        rows_in[storage].append(row)
     reads: list[tuple[Memory | None, Any]] = [(memory, None) for memory in seen_in_forward]
     for node in nodes:
-        reads += ((memory_of(tensor), node) for tensor in _without_history(node, own))
-    by_storage = defaultdict(list)
-    for memory, node in reads:
-        if memory is not None:
-            by_storage[memory.storage].append((memory, node))
-    if not by_storage:
-        return set()
-    return {
-        row
-        for row, memory in enumerate(map(memory_of, params))
-        if memory is not None
-        for read, node in by_storage.get(memory.storage, ())
-        if read.start < memory.stop and memory.start < read.stop and not _feeds(node, params[row])
-    }
+        for tensor in _without_history(node, own):
+            if _storage_of(tensor) in rows_in:
+                reads.append((memory_of(tensor), node))
+    found = set()
+    for read, node in reads:
+        if read is None:
+            continue
+        for row in rows_in.get(read.storage, ()):
+            start, stop = extent(local_part(params[row]))
+            if read.start < stop and start < read.stop and not _feeds(node, params[row]):
+                found.add(row)
+    return found
 
 
 def _without_history(node: Any, own: set[int]) -> Iterator[Tensor]:
     """What a node holds that is not known to lead back to its parameter."""
-    if hasattr(node, "variable") and id(node.variable) not in own:
-        yield node.variable  # it may be a second leaf on a parameter's memory
+    if hasattr(node, "variable"):
+        if id(node.variable) not in own:
+            yield node.variable  # it may be a second leaf on a parameter's memory
+        return
     for tensor in tensors_saved_by(node):
         if tensor.grad_fn is None and not (id(tensor) in own and _feeds(node, tensor)):
             yield tensor
