@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from ...contract import BLOCK, MOMENTS, Sums, UpdateDtypes, UpdateEntry
+from ...contract import BLOCK, MOMENTS, Sums, UpdateDtypes, UpdateEntry, working_dtype
 from ...noise import noise_bits, noise_key
-from ..jobs import PIECE, SUM_LANES, TrackingJob, UpdateVariant
+from ..jobs import PIECE, UpdateVariant
 from ..simd.access import Span, element
 from ..simd.binding import inlined
 from ..simd.conversion import HALF_UP, PAIRABLE, lane_order, narrow, widen, working_type
-from ..simd.vector import F32, F64, I32, Vec, branch, fma, halves, where
+from ..simd.vector import F32, F64, I32, Vec, branch, fma, where
 from .common import claim_block, first_piece, job_reader, tensor_holding
 from .packing import decode, encode, join_weight
+from .squares import SLOTS, Squares
 
 
 def _lanes(dtypes: UpdateDtypes) -> int:
@@ -39,18 +40,17 @@ class Stored:
 
     def __init__(
         self,
-        variant: UpdateVariant,
-        tracking: TrackingJob,
+        dtypes: UpdateDtypes,
         entry: UpdateEntry,
-        piece: Vec,
+        ema_decay: Vec,
+        squares: Squares | None,
         vector: Vec,
         i: Vec,
         left: Vec | None,
     ) -> None:
-        self.dtypes = dtypes = variant.dtypes
-        self.measures = variant.measures
-        self.tracking = tracking
-        self.entry, self.piece, self.vector, self.i, self.left = entry, piece, vector, i, left
+        self.dtypes, self.entry, self.vector, self.i, self.left = dtypes, entry, vector, i, left
+        self.ema_decay = ema_decay
+        self.squares = squares
         self.real, self.lanes = working_type(dtypes.weight), _lanes(dtypes)
         self.paired = set(dtypes) <= {*PAIRABLE, None}
         self.moments = [role for role in MOMENTS if getattr(dtypes, role)]
@@ -103,7 +103,7 @@ class Stored:
             self.span("low_bits").store(w.view(I32))
         if self.dtypes.rounded is not None:
             self.span("rounded").store(w)
-        if self.measures or self.dtypes.average is not None:
+        if self.squares is not None or self.dtypes.average is not None:
             is_rounded = self.dtypes.weight.itemsize == 2 and self.dtypes.low_bits is None
             after = self.load("weight") if is_rounded else w
             self.track(after)
@@ -113,24 +113,14 @@ class Stored:
         """For the weight as it is stored."""
         self._measure(Sums().weight, w)
         if self.dtypes.average is not None:
-            old, decay = self.load("average"), self.tracking.ema_decay
+            old, decay = self.load("average"), self.ema_decay
             from_old = decay > 0.5
             share = where(from_old, 1.0 - decay, -decay)
             self.span("average").store(fma(_difference(w, old), share, where(from_old, old, w)))
 
     def _measure(self, column: int, x: Vec) -> None:
-        """In float64, where no float32 square overflows."""
-        if not self.measures:
-            return
-        place = (self.piece * len(Sums._fields) + column) * SUM_LANES
-        sums = element(torch.float64, self.tracking.sums, place)._replace(lanes=SUM_LANES)
-        parts = [self.span("weight").pad(x, 0.0).to(F64)]
-        while parts[0].lanes > SUM_LANES:
-            parts = [half for part in parts for half in halves(part)]
-        total = sums.load()
-        for part in parts:
-            total = fma(part, part, total)
-        sums.store(total)
+        if self.squares is not None:
+            self.squares.add(column, self.span("weight").pad(x, 0.0), self.vector)
 
 
 def update_kernel(
@@ -142,18 +132,42 @@ def update_kernel(
     """
     read_job, lanes, prepared = job_reader(job_type), _lanes(variant.dtypes), inlined(prepare)
 
+    real = working_dtype(variant.dtypes.weight)
+    slots = SLOTS if variant.measures else 0
+
+    @inlined
+    def new_ring(memory: Vec) -> Vec:
+        return Squares.new_ring(real, lanes) if variant.measures else memory
+
+    def squares_of(job: Any, ring: Vec, piece: Vec) -> Squares | None:
+        return Squares(real, lanes, ring, job.tracking.sums, piece) if variant.measures else None
+
+    @inlined
+    def empty_slot(job: Any, ring: Vec, piece: Vec, slot: Vec) -> None:
+        if squares := squares_of(job, ring, piece):
+            squares.empty_slot(slot)
+
     @inlined
     def update_whole_or_tail(
-        job: Any, entry: UpdateEntry, constants: Any, piece: Vec, vector: Vec, i: Vec, left: Vec
+        job: Any,
+        entry: UpdateEntry,
+        constants: Any,
+        ring: Vec,
+        piece: Vec,
+        vector: Vec,
+        i: Vec,
+        left: Vec,
     ) -> None:
         # One branch, not one an access, lets LLVM overlap the moments' long chains.
-        stored = partial(Stored, variant, job.tracking, entry, piece, vector, i)
+        squares = squares_of(job, ring, piece)
+        stored = partial(Stored, variant.dtypes, entry, job.tracking.ema_decay, squares, vector, i)
         run = partial(update, job, constants)
         branch(left >= lanes, lambda: run(stored(None)), lambda: run(stored(left)))
 
     def kernel(memory: int) -> None:
         job, _ = read_job(memory)
         partition = job.partition
+        ring = new_ring(memory)
         while True:
             block = claim_block(memory)
             if block >= partition.blocks:
@@ -172,7 +186,11 @@ def update_kernel(
                 i = min(row * width + done * lanes, row_stop)
                 while i < stop:
                     row_stop += width if i == row_stop else 0
-                    update_whole_or_tail(job, entry, constants, piece, vector, i, row_stop - i)
+                    update_whole_or_tail(
+                        job, entry, constants, ring, piece, vector, i, row_stop - i
+                    )
                     vector, i = vector + 1, min(i + lanes, row_stop)
+                for slot in range(slots):
+                    empty_slot(job, ring, piece, slot)
 
     return kernel
