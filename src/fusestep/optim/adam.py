@@ -36,8 +36,10 @@ def algorithm(group: Group) -> Algorithm:
 def launch_key(group: Group) -> Hashable:
     """Groups that agree in this differ at most in their rates, and so can share a launch."""
     lr = group["lr"]
-    on_device = isinstance(lr, Tensor) and not lr.is_cpu
-    return _spec(group, 0.0, None), (lr.device, lr.dtype) if on_device else None
+    key: tuple[Any, ...] = _spec(group, 0.0, None)
+    if isinstance(lr, Tensor) and not lr.is_cpu:  # Such rates are stacked where they are.
+        key += (lr.device, lr.dtype)
+    return key
 
 
 def update(group: Group, launch: Launch, seed: int | None) -> None:

@@ -187,6 +187,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             features.append("reporting")
         if self._averaging_groups():
             features.append("ema_decay")
+            if any(map(flattened_by_fsdp, members.params)):
+                raise RuntimeError("ema_decay cannot reach FSDP1's whole weights: use fully_shard")
         if features:
             require_not_swapped(features[0], members.params, self._given)
 
@@ -314,9 +316,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         if not self._averaging_groups():
             raise RuntimeError("ema_weights needs an average, but no group has an ema_decay")
         members = self._members()
-        require_not_swapped("ema_decay", members.params, self._given)
-        if any(map(flattened_by_fsdp, members.params)):
-            raise RuntimeError("ema_weights cannot reach FSDP1's gathered weights: use fully_shard")
+        self._check_step(members)
         zero = self._zero and self._zero()
         return holding_averages(self._averaged(members), self.state, self._blocks, zero)
 

@@ -53,11 +53,14 @@ def record_of(name: str, roles: tuple[str, ...]) -> Any:
     return namedtuple(name, roles, defaults=[None] * len(roles), module=__name__)
 
 
+def _record_of_ints(name: str, fields: tuple[str, ...]) -> Any:
+    build: Any = NamedTuple  # The CPU's kernels read a record by the types of its fields.
+    return build(name, [(field, int) for field in fields])
+
+
 UpdateTensors: Any = record_of("UpdateTensors", tuple(ROLES))
 UpdateDtypes: Any = record_of("UpdateDtypes", ARRAY_ROLES)
-
 # An update as a row of int64. A role's field is that tensor's address, or 0 if it has none.
 # Without scales, there is one row, so `width` is `numel`.
-_ENTRY_FIELDS = [(field, int) for field in ("numel", *ROLES, "width", *LABELS)]
-UpdateEntry: Any = NamedTuple("UpdateEntry", _ENTRY_FIELDS)  # type: ignore[misc]
-COLUMN = {field: index for index, field in enumerate(UpdateEntry._fields)}
+UpdateEntry: Any = _record_of_ints("UpdateEntry", ("numel", *ROLES, "width", *LABELS))
+COLUMN: dict[str, int] = {field: index for index, field in enumerate(UpdateEntry._fields)}

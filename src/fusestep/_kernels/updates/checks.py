@@ -86,7 +86,7 @@ def _require_devices(columns: Mapping[str, Column], name: Namer) -> None:
 
 def _require_shapes(columns: Mapping[str, Column], name: Namer) -> None:
     """A step count needs no check, since only its first element is used."""
-    roles = [role for role in ELEMENT_ROLES if role in columns]
+    roles = ["weight", *(role for role in columns if role != "weight" and role in ELEMENT_ROLES)]
     by_role = (map(attrgetter("shape"), columns[role].tensors) for role in roles)
     for row, shapes in enumerate(zip(*by_role, strict=True)):
         if shapes.count(shapes[0]) < len(roles):
