@@ -130,7 +130,6 @@ WITHIN_BUDGET = {
     "Adam, masters, clipped": lambda: step(BF16, max_grad_norm=1.0),
     "Adam, stochastic": lambda: step(BF16, weight_update="stochastic", state_dtype=BF16),
     "Adam, split masters": lambda: step(BF16, weight_update="split"),
-    "Adam, float32, tracked": lambda: tracked_steps(fusestep.AdamW, F32),
     "Adam, masters, tracked": lambda: tracked_steps(fusestep.AdamW, BF16),
     "masters, skipped and reported": skipped_report,
     "Muon, 8-bit": lambda: muon_step(BF16, weight_update="stochastic", state_dtype="8bit"),

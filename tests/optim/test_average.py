@@ -22,6 +22,11 @@ MODES = {
     "stochastic": (fusestep.AdamW, BF16, {"weight_update": "stochastic"}),
     "Muon": (fusestep.Muon, BF16, {}),
 }
+# Each mode compiles kernels of its own. Muon's has masters too.
+each_mode = pytest.mark.parametrize(
+    "mode",
+    [pytest.param(m, marks=[pytest.mark.slow] * (m in ("float64", "master"))) for m in MODES],
+)
 
 
 def matrices(dtype):
@@ -35,7 +40,7 @@ def read(optimizer, params, key):
     return [optimizer.full_precision_state(param, key)[key] for param in params]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@each_mode
 def test_it_follows_the_masters_with_or_without_a_gradient(backend, mode):
     kind, dtype, options = MODES[mode]
     params, plain_params = matrices(dtype), matrices(dtype)

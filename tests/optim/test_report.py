@@ -10,7 +10,7 @@ import torch
 import fusestep
 from fusestep.optim import in_backward
 from tests.helpers import assert_ulps, torch_peak_bytes
-from tests.optim.test_average import MODES, matrices, read
+from tests.optim.test_average import MODES, each_mode, matrices, read
 from tests.optim.test_checkpoints import assert_same, build, contents, params_of, train
 
 
@@ -22,7 +22,7 @@ def columns(report):
     return report.grad_norm, report.update_norm, report.weight_norm
 
 
-@pytest.mark.parametrize("mode", MODES)
+@each_mode
 def test_its_norms_are_those_of_copies_and_no_bit_changes(backend, mode):
     kind, dtype, options = MODES[mode]
     options = options | {"lr": 0.05, "max_grad_norm": 1.0, "skip_above": 1e3}
