@@ -138,7 +138,7 @@ def run_tracked_steps(fence, params, optimizer):
     """A report of a step, and of a skipped one; then the averages of weights at rest."""
     for limit in (None, 1e-9):
         optimizer.param_groups[0]["skip_above"] = limit
-        with fence, optimizer.reporting() as report:
+        with optimizer.reporting() as report, fence:
             optimizer.step()
         expected = torch.stack([param.grad.double().norm() for param in params])
         torch.testing.assert_close(report.grad_norm.float(), expected.float())

@@ -95,7 +95,7 @@ CPU_CASES: Cases = {
     "adamw 64M bfloat16 8bit": partial(adamw, tensors=16, size=4_000_000, **_8BIT),
     "adamw 64M bfloat16 masters clipped": partial(adamw, tensors=16, size=4_000_000, **_MASTERS),
     "adamw 64M averaged": partial(adamw_averaged, tensors=16, size=4_000_000),
-    "adamw 64M reported": partial(adamw_reported, tensors=16, size=4_000_000),
+    "adamw 64M with norms": partial(adamw_reported, tensors=16, size=4_000_000),
     **_HOST_BOUND,
     "muon 4x384": partial(muon, layers=4, width=384),
     "muon 4x768": partial(muon, layers=4, width=768),
@@ -136,7 +136,7 @@ GPU_CASES: Cases = {  # those that matter most come first, in case time runs out
     "adamw 1B bfloat16 split": partial(adamw, tensors=250, size=4_000_000, **_SPLIT),
     "adamw 1B bfloat16 masters clipped": partial(adamw, tensors=250, size=4_000_000, **_MASTERS),
     "adamw 1B averaged": partial(adamw_averaged, tensors=250, size=4_000_000),
-    "adamw 1B reported": partial(adamw_reported, tensors=250, size=4_000_000),
+    "adamw 1B with norms": partial(adamw_reported, tensors=250, size=4_000_000),
     **_HOST_BOUND,
 }
 

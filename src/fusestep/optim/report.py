@@ -31,9 +31,9 @@ class Report:
     """
 
     names: list[str] = field(default_factory=list)
-    grad_norm: Tensor = field(default_factory=lambda: torch.empty(0))
-    update_norm: Tensor = field(default_factory=lambda: torch.empty(0))
-    weight_norm: Tensor = field(default_factory=lambda: torch.empty(0))
+    grad_norm: Tensor = field(default_factory=lambda: torch.zeros(0))
+    update_norm: Tensor = field(default_factory=lambda: torch.zeros(0))
+    weight_norm: Tensor = field(default_factory=lambda: torch.zeros(0))
 
     def __str__(self) -> str:
         norms = torch.stack([self.grad_norm, self.update_norm, self.weight_norm], 1).tolist()
@@ -106,7 +106,7 @@ class Reporter:
         report = self.report
         report.names = [entry.name for entry in entries]
         if not entries:
-            report.grad_norm, report.update_norm, report.weight_norm = torch.empty(3, 0)
+            report.grad_norm, report.update_norm, report.weight_norm = torch.zeros(3, 0)
             return
         norms = _global_sums(entries).T.sqrt()
         if loss_scale is not None:
