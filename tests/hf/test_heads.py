@@ -57,7 +57,7 @@ def test_adapted_heads_fuse(name, patch_first):
 )
 def test_a_patched_model_takes_no_more_memory_than_stock(no_kept_buffers, dtype, targets):
     """With fewer tokens than features, a joined or widened head would outweigh stock's logits."""
-    inputs = batch(2, 32)
+    inputs = batch(4, 28)
 
     def peak(patches):
         model = tiny(hidden_size=256, vocab_size=32000, num_hidden_layers=1).to(dtype)
