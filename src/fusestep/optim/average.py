@@ -1,5 +1,6 @@
 """The state of `ema_decay`: a running average of each weight."""
 
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import weights
-from .options import require_number
+from .members import Members
+from .options import Group, require_number
 from .state_tensors import State, StateTensor, conformed
 
 EMA = "ema"
@@ -16,6 +18,21 @@ EMA = "ema"
 def check_option(ema_decay: Any) -> None:
     if ema_decay is not None and not (isinstance(ema_decay, Real) and ema_decay == 1):
         require_number("ema_decay", ema_decay, 0, 1, "a number in [0, 1], or None")
+
+
+def averaging_groups(groups: list[Group]) -> set[int]:
+    return {index for index, group in enumerate(groups) if group.get("ema_decay") is not None}
+
+
+def having_one(members: Members, groups: list[Group], states: Mapping[Tensor, State]) -> Members:
+    """Those that have an average by now."""
+    averaging = averaging_groups(groups)
+    rows = [
+        row
+        for row, param in enumerate(members.params)
+        if members.groups[row] in averaging and EMA in states.get(param, ())
+    ]
+    return members.take(rows)
 
 
 def state_tensor(param_dtype: torch.dtype) -> StateTensor:

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._dtensor import local_part
-from .._kernels.contract import WEIGHT_ROLES
 from .._kernels.transfers import is_capturing
-from .._kernels.updates.launches import Launch, launches, tracked
+from .._kernels.updates.launches import Launch, launches
 from .._torch import GradScalerProtocol, enclosing_zero_optimizer, flattened_by_fsdp, not_compiled
 from . import average, moments, weights
 from .average_in_model import holding_averages
@@ -37,9 +36,11 @@ from .options import (
     signed_seed,
 )
 from .report import Report, Reporter
+from .resting import advance_averages, resting_members
+from .runs import Run, runs_of
 from .state_tensors import State
 from .storage import Storage
-from .work import Run, Work, checked_gradients
+from .work import Work, checked_gradients
 
 
 class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
@@ -167,14 +168,15 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         if follows_backward and not moving.params:
             return  # A trainer calls `step` after `step_in_backward` has taken that step.
         work = self._checked_work(moving)
-        resting = self._checked_work(self._resting(members)) if self._averaging_groups() else None
+        resting = self._resting_work(members)
         self._last = decision = self._decide(work)
         if blocks.reporter is not None:
             blocks.reporter.watch(work)
         if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
             self._write(work, decision)
             if resting is not None:
-                self._advance_averages(resting, decision)
+                resting.store_new_states(self.state)
+                advance_averages(resting, self.param_groups, decision.skip)
         if blocks.reporter is not None:
             blocks.reporter.measure_if_skipped(work, decision.skip)
             blocks.reporter.finish(getattr(self, "grad_scale", None))
@@ -185,40 +187,22 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         features = norm_limits(self.param_groups).names()
         if self._blocks.reporter is not None:
             features.append("reporting")
-        if self._averaging_groups():
+        if average.averaging_groups(self.param_groups):
             features.append("ema_decay")
             if any(map(flattened_by_fsdp, members.params)):
                 raise RuntimeError("ema_decay cannot reach FSDP1's whole weights: use fully_shard")
         if features:
             require_not_swapped(features[0], members.params, self._given)
 
-    def _averaging_groups(self) -> set[int]:
-        groups = enumerate(self.param_groups)
-        return {index for index, group in groups if group.get("ema_decay") is not None}
-
-    def _averaged(self, members: Members) -> Members:
-        """Those that have an average by now."""
-        groups = self._averaging_groups()
-        rows = [
-            row
-            for row, param in enumerate(members.params if groups else ())
-            if members.groups[row] in groups and average.EMA in self.state.get(param, ())
-        ]
-        return members.take(rows)
-
-    def _resting(self, members: Members) -> Members:
-        """Those whose averages no update of this step advances."""
-        members, stepped = self._averaged(members), self._blocks.stepped or ()
-        rows = [
-            row
-            for row, param in enumerate(members.params)
-            if param.grad is None and members.positions[row] not in stepped
-        ]
-        return members.take(rows)
+    def _resting_work(self, members: Members) -> Work | None:
+        if not average.averaging_groups(self.param_groups):
+            return None
+        stepped = self._blocks.stepped or ()
+        return self._checked_work(resting_members(members, self.param_groups, self.state, stepped))
 
     @not_compiled
     def step_in_backward(self, *, gradients_are_final: bool = False) -> AbstractContextManager[Any]:
-        """A block whose `backward()` also does `step()` and `zero_grad()`, a parameter at a time.
+        """A block whose `backward()` also does `step()` and `zero_grad()`, as it goes.
 
         Each is updated once its gradient is complete, small ones a few at a time, and that gradient
         is then freed. The result is bit for bit that of `backward(); step()`. A block takes one
@@ -313,12 +297,13 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
 
     def _holding_averages(self) -> AbstractContextManager[None]:
         self._blocks.require_own_weights("ema_weights")
-        if not self._averaging_groups():
+        if not average.averaging_groups(self.param_groups):
             raise RuntimeError("ema_weights needs an average, but no group has an ema_decay")
         members = self._members()
         self._check_step(members)
         zero = self._zero and self._zero()
-        return holding_averages(self._averaged(members), self.state, self._blocks, zero)
+        averaged = average.having_one(members, self.param_groups, self.state)
+        return holding_averages(averaged, self.state, self._blocks, zero)
 
     def _members(self) -> Members:
         whole = None if self._zero is None else self._all_ranks_members().params
@@ -353,38 +338,15 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         return decide(squares, norm_dtype, limits, loss_scale, overflow)
 
     def _write(self, work: Work, decision: StepDecision) -> None:
-        for group, run in self._runs(work, self._launch_key):
-            seed = signed_seed(self._seed(group)) if self._storage(group).rounds_at_random else None
+        work.store_new_states(self.state)
+        for group, run in runs_of(work, self.param_groups, self._launch_key):
+            seed = None
+            if self._storage(group).rounds_at_random:
+                seed = signed_seed(
+                    self.defaults["seed"] if group["seed"] is None else group["seed"]
+                )
             self._update_run(group, run, decision, seed)
         work.finish()
-
-    def _advance_averages(self, resting: Work, decision: StepDecision) -> None:
-        for _, run in self._runs(resting, lambda _: None):
-            for launch in launches(
-                run.updates, skip=decision.skip, chosen=run.rows, only_reads=WEIGHT_ROLES
-            ):
-                launch.backend.hold(launch.batch, launch.skip)
-        resting.finish()
-
-    def _seed(self, group: Group) -> int:
-        return self.defaults["seed"] if group["seed"] is None else group["seed"]
-
-    def _runs(self, work: Work, key: Callable[[Group], Hashable]) -> Iterator[tuple[Group, Run]]:
-        """Takes in the work's new states. Then gives each run, with the options that it takes."""
-        for param, state in work.new_states.items():
-            stored = self.state.setdefault(param, {})
-            stored.clear()
-            stored.update(state)
-        groups = {index: self.param_groups[index] for index in work.groups}
-        keys = {i: (key(g), self._seed(g), g.get("ema_decay")) for i, g in groups.items()}
-        for run in work.runs(keys):
-            group = groups[run.groups[0]]
-            if len(run.groups) > 1:
-                group = group | {"lr": [groups[index]["lr"] for index in run.groups]}
-            if (ema_decay := group.get("ema_decay")) is not None:
-                tracking = run.updates.batch.tracking._replace(ema_decay=float(ema_decay))
-                run = run._replace(updates=tracked(run.updates, tracking))
-            yield group, run
 
     @torch.no_grad()
     def full_precision_state(self, param: Tensor, *keys: str) -> dict[str, Tensor]:

@@ -158,8 +158,8 @@ class StepInBackward(TorchFunctionMode):
             raise _second_gradient(members.name(row), "a backward inside the backward")
         self._complete.add(row)
         # Each device has a thread, and a gradient is ready only on the stream that made it.
-        stream = torch.cuda.current_stream(param.device) if param.is_cuda else None
-        bucket = self._buckets[threading.get_ident(), stream]
+        stream = torch.cuda.current_stream(param.device).cuda_stream if param.is_cuda else None
+        bucket = self._buckets[threading.get_ident(), param.device, stream]
         bucket.rows.append(row)
         bucket.nbytes += param.numel() * param.itemsize  # of the whole, so that all ranks agree
         if bucket.nbytes >= BUCKET_BYTES:

@@ -1,9 +1,9 @@
 """The updates of one step: found, completed and checked, with nothing written yet."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from .._dtensor import (
     placement_of,
     require_no_partial,
 )
-from .._kernels.contract import COLUMN
 from .._kernels.tensors.memory import PLAIN_TYPES, is_wrapper, readable
 from .._kernels.updates.checks import Updates, checked_updates, require_separate
 from .._kernels.updates.columns import (
@@ -25,7 +24,6 @@ from .._kernels.updates.columns import (
     differing_rows,
     rows_alike,
     rows_without,
-    take,
 )
 from .members import Members
 from .moments import are_in_bytes
@@ -34,15 +32,6 @@ from .storage import Layout, Storage
 
 # It stands for a state's entry that is absent, or is no tensor. No layout has its dtype.
 _NO_TENSOR = torch.empty(0, dtype=torch.bool, device="cpu")
-
-
-class Run(NamedTuple):
-    """Some updates of one batch, whose groups can share a launch."""
-
-    groups: list[int]  # each update's `lr_index` is its group's place here
-    updates: Updates
-    rows: Sequence[int]
-    params: list[Tensor]  # the tensor that each of the batch's updates is for: perhaps a DTensor
 
 
 class Work:
@@ -141,18 +130,12 @@ class Work:
             return members.params
         return [self._gathered.get(param, param) for param in members.params]
 
-    def runs(self, keys: Mapping[int, Hashable]) -> Iterator[Run]:
-        """Groups with equal `keys` share their launches."""
-        numbers: dict[Hashable, int] = {}  # which are quicker to compare
-        number_of = {group: numbers.setdefault(key, len(numbers)) for group, key in keys.items()}
-        for members, updates in self.checked:
-            params = self.updated(members)
-            for rows in rows_alike(list(map(number_of.get, members.groups))):
-                owners = take(members.groups, rows)
-                places = {group: place for place, group in enumerate(dict.fromkeys(owners))}
-                if len(places) > 1:
-                    updates.batch.table[rows, COLUMN["lr_index"]] = list(map(places.get, owners))
-                yield Run(list(places), updates, rows, params)
+    def store_new_states(self, states: MutableMapping[Tensor, State]) -> None:
+        """Call it before the kernels."""
+        for param, state in self.new_states.items():
+            stored = states.setdefault(param, {})
+            stored.clear()
+            stored.update(state)
 
     def finish(self) -> None:
         """Call it after the kernels."""

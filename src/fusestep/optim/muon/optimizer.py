@@ -17,7 +17,8 @@ from ..clipping import StepDecision
 from ..members import Members
 from ..moments import Algorithm, Moment
 from ..options import Group
-from ..work import Run, Work
+from ..runs import Run
+from ..work import Work
 from . import group_keys as keys
 from . import options
 from .newton_schulz import Triple
