@@ -1,7 +1,7 @@
 """The `Sums` of a piece of an update. They are in float64, where no float32 square overflows.
 
 A new weight ends a long chain, through a square root and a division. Instructions that wait for it
-fill the processor's queues, and hold up the loads of later vectors. So each value first rests in a
+fill the processor's queues, and hold up the loads of later vectors. So such a value first rests in a
 ring, and is squared a few vectors later, when nothing has to wait.
 """
 
@@ -31,12 +31,15 @@ class Squares(NamedTuple):
         Span(dtype, ring, SLOTS * _COLUMNS * lanes).store(full(0, F64))
         return ring
 
-    def add(self, column: int, x: Vec, vector: Vec) -> None:
+    def add_later(self, column: int, x: Vec, vector: Vec) -> None:
         """`x` takes the place of an earlier vector's value, whose square is added now."""
         place = (vector & (SLOTS - 1)) * _COLUMNS + column
         slot = Span(self.dtype, self.ring + place * (self.lanes * self.dtype.itemsize), self.lanes)
-        parts = [slot.load().to(F64)]
+        self.add(column, slot.load())
         slot.store(x)
+
+    def add(self, column: int, x: Vec) -> None:
+        parts = [x.to(F64)]
         while parts[0].lanes > SUM_LANES:
             parts = [half for part in parts for half in halves(part)]
         offset = (self.piece * _COLUMNS + column) * (SUM_LANES * 8)
@@ -49,4 +52,4 @@ class Squares(NamedTuple):
     def empty_slot(self, slot: Vec) -> None:
         """Call it for each at the end of a piece."""
         for column in range(_COLUMNS):
-            self.add(column, full(0, F64), slot)
+            self.add_later(column, full(0, F64), slot)

@@ -72,7 +72,8 @@ class Stored:
 
     def gradient(self) -> Vec:
         grad = self.load("grad")
-        self._measure(Sums().grad, grad)
+        if self.squares is not None:  # It comes straight from memory, so it need not rest.
+            self.squares.add(Sums().grad, self.span("grad").pad(grad, 0.0))
         return grad
 
     def weight(self, follow_rounded: bool) -> Vec:
@@ -120,7 +121,7 @@ class Stored:
 
     def _measure(self, column: int, x: Vec) -> None:
         if self.squares is not None:
-            self.squares.add(column, self.span("weight").pad(x, 0.0), self.vector)
+            self.squares.add_later(column, self.span("weight").pad(x, 0.0), self.vector)
 
 
 def update_kernel(
