@@ -1,8 +1,8 @@
 """The `Sums` of a piece of an update. They are in float64, where no float32 square overflows.
 
 A new weight ends a long chain, through a square root and a division. Instructions that wait for it
-fill the processor's queues, and hold up the loads of later vectors. So such a value first rests in a
-ring, and is squared a few vectors later, when nothing has to wait.
+fill the processor's queues, and hold up the loads of later vectors. So such a value first rests in
+a ring, and is squared a few vectors later, when nothing has to wait.
 """
 
 from typing import NamedTuple
