@@ -28,8 +28,8 @@ def load(name):
 
 
 def hidden_and_head(model, tokens):
-    hidden = model.base_model(tokens, use_cache=False).last_hidden_state
-    return hidden, model.get_output_embeddings().weight
+    parts = fusestep.hf.before_head(model, input_ids=tokens, use_cache=False)
+    return parts.hidden, parts.head
 
 
 def batches(options):

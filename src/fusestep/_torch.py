@@ -59,10 +59,6 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def compiler_failure() -> type[Exception]:
-    return getattr(sys.modules.get("torch._dynamo.exc"), "BackendCompilerFailed", RuntimeError)
-
-
 @functools.lru_cache(maxsize=1024)
 def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
@@ -155,6 +151,19 @@ def shard_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def flattened_by_fsdp(param: Tensor) -> bool:
     """Whether FSDP1 has made this a view of its shard, or it is that shard."""
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
+
+
+def fsdp_reduction(param: Tensor) -> tuple[float | None, bool]:
+    """What FSDP2 was told to divide its gradient by, and whether it has an all-reduce hook."""
+    registry = importlib.import_module("torch.distributed._composable_state")._module_state_mapping
+    for reference in list(registry.values()):
+        state = reference()
+        only_group = getattr(state, "__dict__", {}).get("_fsdp_param_group")  # torch 2.10
+        for group in getattr(state, "_fsdp_param_groups", [only_group] if only_group else []):
+            settings = group.gradient_divide_factor, group._all_reduce_hook is not None
+            if any(settings) and any(each.sharded_param is param for each in group.fsdp_params):
+                return settings
+    return None, False
 
 
 # Two of torch's wrappers withhold something that an optimizer needs. The call stack has it.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import __version__
-from ._extras import MissingExtra
+from ._extras import MissingExtra, require_extra
 from ._kernels import BACKENDS
 
 
@@ -22,6 +22,13 @@ def _bench(options: argparse.Namespace) -> int:
     from .bench.command import run_benchmarks
 
     return run_benchmarks(options)
+
+
+def _estimate(options: argparse.Namespace) -> int:
+    require_extra("hf", "fusestep estimate", "transformers")
+    from .estimate.command import run_estimate
+
+    return run_estimate(options)
 
 
 def _try(options: argparse.Namespace) -> int:
@@ -87,6 +94,19 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("check", _check, "Run each kernel against float64.")
     add("--backend", choices=BACKENDS, help="default: cpu, and gpu if there is one")
+
+    add = command("estimate", _estimate, "Say what a Hugging Face model would save.")
+    add("model", metavar="MODEL", help="a name on the Hub, a folder, or a config.json")
+    add("--tokens", type=_at_least(1, int), required=True, help="in one call, on one device")
+    add("--ignored", type=float, default=0.0, metavar="SHARE", help="of the labels, such as 0.5")
+    add("--lora", type=_at_least(1, int), metavar="RANK", help="train only adapters of this rank")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
+    add("--autocast", action="store_true", help="float32 weights under bf16=True")
+    add(
+        "--device", choices=("cpu", "cuda"), help="need not be here (default: cuda if there is one)"
+    )
+    add("--measure", action="store_true", help="also time that head here, stock beside ours")
+    add("--json", action="store_true", help="print JSON instead of tables")
 
     add = command("bench", _bench, "Time fusestep beside its peers.")
     add(

@@ -51,6 +51,40 @@ def test_ddp_and_fsdp(on_two_ranks, wrapper, tied, patch_first):
     on_two_ranks(_wrapped, wrapper, tied, patch_first)
 
 
+def _own_loss(wrapper, head):
+    def build():
+        model = tiny("phi" if head == "bias" else "gemma2", tie_word_embeddings=head == "tied")
+        return with_lora(model, "lm_head", "q_proj") if head == "lora" else model
+
+    model, stock, tokens = build(), build(), batch(4)["input_ids"]
+    runner = DistributedDataParallel(model) if wrapper == "ddp" else model
+    if wrapper == "own group":
+        fully_shard(model.lm_head, mesh=mesh())
+    if wrapper != "ddp":
+        fully_shard(model, mesh=mesh(), reshard_after_forward=wrapper != "root group")
+    scores = stock(input_ids=tokens).logits.log_softmax(-1).gather(-1, tokens[..., None])
+    scores.square().mean().backward()
+    expected = {name: p.grad for name, p in stock.named_parameters() if p.requires_grad}
+    mine = tokens.chunk(2)[dist.get_rank()]
+    for _ in range(2):
+        model.zero_grad()
+        hidden, weights, *_ = fusestep.hf.before_head(runner, input_ids=mine)
+        fusestep.linear_log_probs(hidden, weights, mine).log_prob.square().mean().backward()
+        found = {name: whole(p.grad) for name, p in model.named_parameters() if p.requires_grad}
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+def _own_losses():
+    for head in ("tied", "bias", "lora"):
+        for wrapper in ("ddp", "root group", "resharded root"):
+            _own_loss(wrapper, head)
+    _own_loss("own group", "bias")
+
+
+def test_before_head_under_ddp_and_fsdp(on_two_ranks):
+    on_two_ranks(_own_losses)
+
+
 def _other_heads():
     for family in ("bart", "phi"):  # a bias after the head, and one in it
         model, stock = (tiny(family, tie_word_embeddings=False) for _ in range(2))

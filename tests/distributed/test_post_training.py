@@ -116,6 +116,31 @@ def test_a_head_that_fsdp_has_sharded_is_gathered(on_two_ranks, same_batch):
     on_two_ranks(_outside_forward, same_batch)
 
 
+def _divide_factor():
+    batch = torch.randint(75, (2, 6), generator=torch.Generator().manual_seed(0))
+    own = batch.chunk(2, dim=1)[dist.get_rank()]
+    for head_of in (lambda weight: weight, lambda weight: weight * 1):
+        plain, model = Tied(), fully_shard(Tied(), mesh=mesh(), reshard_after_forward=True)
+        logits = F.linear(plain(batch[0]), plain.head.weight)
+        F.cross_entropy(logits, batch[1], reduction="sum").div(5).backward()
+        model.set_force_sum_reduction_for_comms(True)  # Gloo has no scaled sum.
+        hidden = model(own[0])
+        head = head_of(model.head.weight)
+        loss = fusestep.linear_cross_entropy(hidden, head, own[1], reduction="sum")
+        model.set_gradient_divide_factor(5.0)
+        loss.backward()
+        torch.testing.assert_close(whole(model.head.weight.grad), plain.head.weight.grad)
+
+    model.set_all_reduce_hook(lambda grad: grad.mul_(2))
+    loss = fusestep.linear_cross_entropy(model(own[0]).detach(), model.head.weight, own[1])
+    with pytest.raises(RuntimeError, match="has an all-reduce hook"):
+        loss.backward()
+
+
+def test_a_gathered_head_follows_fsdps_divide_factor(on_two_ranks):
+    on_two_ranks(_divide_factor)
+
+
 def _other_placements():
     x, weight, target = torch.randn(6, 4), torch.randn(75, 4), torch.randint(75, (6,))
     F.cross_entropy(x @ weight.requires_grad_().T, target).backward()

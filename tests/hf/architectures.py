@@ -189,6 +189,29 @@ def _check_option(model, inputs, plain_loss):
         assert loss > plain_loss + 0.01, "z_loss has no effect"
 
 
+def _check_before_head(model, inputs, is_fused):
+    """It must give the model's own logits, or refuse."""
+    inputs = {name: value for name, value in inputs.items() if name != "labels"}
+    if model.config.is_encoder_decoder:
+        inputs.setdefault("decoder_input_ids", torch.arange(3, 8).expand(2, -1))
+    with torch.no_grad():
+        try:
+            transformers.set_seed(2)
+            expected = model(**inputs).logits.log_softmax(-1)
+        except Exception:
+            return "it needs labels"
+        try:
+            transformers.set_seed(2)
+            hidden, head, *_ = fusestep.hf.before_head(model, **inputs)
+        except RuntimeError as error:
+            if "cannot stop this model" not in str(error):
+                raise
+            return str(error) if is_fused else ""
+        found = fusestep.linear_log_probs(hidden, head, expected.argmax(-1)).log_prob
+    torch.testing.assert_close(found, expected.amax(-1), atol=1e-4, rtol=1e-4)
+    return ""
+
+
 def compare(model_type, class_name):
     try:
         model, inputs, (_, expected_loss, expected_grads) = build(model_type, class_name)
@@ -208,8 +231,11 @@ def compare(model_type, class_name):
     status = fusestep.hf.status(model)
     assert status.fused == (logits is None), f"{status} is not true"
     assert foreseen.fused in (None, status.fused), f"{foreseen} turned into {status}"
+    refusal = _check_before_head(model, inputs, status.fused)
     _check_option(model, inputs, loss)
-    return Result("fused", foreseen.reason or "") if status else Result("unfused", status.reason)
+    if not status:
+        return Result("unfused", status.reason)
+    return Result("fused", foreseen.reason or refusal)
 
 
 def architectures(kind):

@@ -182,3 +182,16 @@ def test_a_layer_of_the_head_may_be_as_wide_as_the_vocabulary():
         return model
 
     assert_same(patched(build(), strict=True), build(), batch())
+
+
+def test_a_new_float32_adapter_on_a_float16_head_keeps_its_small_gradient():
+    def gradient(dtype, change):
+        model = with_lora(tiny().half().to(dtype), "lm_head")
+        head = model.base_model.model.lm_head
+        head.lora_B.default.weight.data.mul_(1e-5)
+        change(model)(**batch(24)).loss.backward()
+        return head.lora_A.default.weight.grad.double()
+
+    exact = gradient(torch.float64, lambda model: model)
+    found = gradient(torch.float16, lambda model: fusestep.hf.patch(model, strict=True))
+    assert (found - exact).norm() < 0.02 * exact.norm()

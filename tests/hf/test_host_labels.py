@@ -17,6 +17,7 @@ def stream(monkeypatch):
     stream = mock.Mock(capturing=False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: stream.capturing)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     return stream
 
@@ -34,7 +35,7 @@ def test_the_layers_are_queued_between_the_copy_and_the_wait(stream, family):
 
 def test_labels_that_were_changed_meanwhile_are_not_taken_from_the_copy(stream):
     labels = torch.arange(6).view(2, 3)
-    on_host = send_to_host(labels)
+    on_host = send_to_host(labels).on_host
     for other in (labels.T, labels[1:], labels.clone()):
         assert on_host(other) is other
     assert on_host(labels.add_(1)) is labels

@@ -267,7 +267,8 @@ def test_a_pickle_holds_the_options_and_no_findings():
         model(**batch())
         stream = pickle.dumps(model, protocol=2)
     names = {name for _, name, _ in pickletools.genops(stream) if str(name).startswith("fusestep.")}
-    assert {name.split()[1] for name in names} == {"Patch", "BoundForward", "patched_forward"}
+    stored = {"Patch", "BoundForward", "patched_forward", "notice_copy", "require_our_forward"}
+    assert {name.split()[1] for name in names} == stored
     assert_same(pickle.loads(stream), model, batch())
 
 

@@ -69,7 +69,7 @@ def test_training_and_resuming_match_stock(tmp_path, lora, max_grad_norm):
 
 
 def test_logits_are_built_only_when_they_are_wanted(tmp_path):
-    shapes, model = [], tiny()
+    shapes, model = [], patched(tiny())
     model.register_forward_hook(
         lambda m, args, out: shapes.append(getattr(out.logits, "shape", None))
     )
@@ -96,6 +96,7 @@ def test_another_optimizer_is_kept_and_clipped_as_usual(tmp_path):
 
 def watch_logits(model):
     built = []
+    fusestep.hf.patch(model)  # or else the trainer would take this hook for a reader of logits
     model.register_forward_hook(lambda m, args, out: built.append(out.logits is not None))
     return built
 
@@ -171,17 +172,11 @@ def test_what_keeps_the_logits_says_so(tmp_path):
     def own(outputs, labels, num_items_in_batch):
         return outputs.logits.square().mean()
 
-    class Reading(fusestep.hf.Trainer):
-        def compute_loss(self, model, inputs, **kwargs):
-            return model(**inputs).logits.square().mean()
-
     short = {"max_steps": 1, "eval_strategy": "no"}
     with pytest.warns(UserWarning, match="compute_loss_func needs the logits"):
         trainer(
             fusestep.hf.Trainer, tiny(), tmp_path, None, {"compute_loss_func": own}, **short
         ).train()
-    with pytest.warns(UserWarning, match="your compute_loss may read the logits"):
-        trainer(Reading, tiny("bert"), tmp_path, **short).train()
     with pytest.raises(ValueError, match="compute_loss_func needs the logits"):
         trainer(
             fusestep.hf.Trainer,

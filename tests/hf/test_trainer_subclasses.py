@@ -59,23 +59,6 @@ def test_smoothed_labels_are_shifted_when_the_models_own_loss_shifts(tmp_path, n
     torch.testing.assert_close(run.compute_loss(model, dict(inputs)), expected)
 
 
-def test_a_compute_loss_that_reads_the_logits_is_told_the_remedy(tmp_path):
-    class Reading(fusestep.hf.Trainer):
-        def compute_loss(self, model, inputs, **kwargs):
-            outputs = model(**inputs)
-            return outputs.loss + outputs.logits[:, -1].square().mean()
-
-    class Scaling(fusestep.hf.Trainer):
-        def compute_loss(self, *args, **kwargs):
-            return 2 * super().compute_loss(*args, **kwargs)
-
-    with pytest.raises(RuntimeError, match=r"fusestep.*without labels"):
-        trainer(Reading, tiny(), tmp_path, **ONE_STEP).train()
-    run = trainer(Scaling, tiny(), tmp_path, **ONE_STEP)
-    run.train()
-    assert fusestep.hf.status(run.model)
-
-
 def with_own_optimizer(base, kind=torch.optim.AdamW):
     class Own(base):
         def create_optimizer(self, *args):

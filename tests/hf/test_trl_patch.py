@@ -203,3 +203,11 @@ def test_unpatching_leaves_no_hook():
     model = fusestep.hf.patch(fusestep.hf.patch(tiny(), z_loss=0.1), z_loss=0.2)
     assert len(model.model._forward_pre_hooks) == 1
     assert not fusestep.hf.unpatch(model).model._forward_pre_hooks
+
+
+def test_it_patches_once_zero_3_arguments_exist(monkeypatch):
+    from transformers.integrations import deepspeed
+
+    monkeypatch.setattr(deepspeed, "is_deepspeed_zero3_enabled", lambda: True)
+    fusestep.hf.patch_trl()
+    assert not set(in_use()) & set(STOCK) and deepspeed.is_deepspeed_zero3_enabled()

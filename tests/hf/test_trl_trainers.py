@@ -1,5 +1,7 @@
 """Real TRL trainers on tiny models: stock against patched."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -205,3 +207,18 @@ def test_a_trainer_that_bypasses_a_patchs_options_warns(tmp_path):
     fusestep.hf.patch(trainer.model, label_smoothing=0.1)
     with pytest.warns(UserWarning, match="label_smoothing.* no effect"):
         trainer.train()
+
+
+def test_a_trainer_that_patch_trl_does_not_reach_says_so(tmp_path, patch_trl):
+    module = pytest.importorskip("trl.experimental.orpo")
+
+    def orpo(model, common, **options):
+        data = dataset("prompt", "chosen", "rejected")
+        return module.ORPOTrainer(model, module.ORPOConfig(**common), train_dataset=data, **options)
+
+    patch_trl()
+    with pytest.warns(UserWarning, match="ORPOTrainer computes its loss from whole logits"):
+        build(orpo, tmp_path, max_steps=1).train()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fusestep")
+        build(sft, tmp_path, max_steps=1).train()

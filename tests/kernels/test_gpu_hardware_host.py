@@ -248,3 +248,15 @@ def test_gemms_that_sum_in_float16_are_not_used(float16_accumulation, gemm_dtype
     loss = fusestep.linear_cross_entropy(*leaves, y, gemm_dtype=gemm_dtype)
     for found, expected in zip(with_gradients(loss, leaves), exact, strict=True):
         assert (found - expected).norm() < 2e-3 * expected.norm()
+
+
+def test_muon_does_not_sum_in_float16_either(float16_accumulation):
+    grad = torch.randn(96, 700)
+
+    def update(device):
+        weight = torch.zeros_like(grad, device=device, requires_grad=True)
+        weight.grad = grad.to(device)
+        fusestep.Muon([weight], lr=1.0).step()
+        return weight.detach().cpu()
+
+    assert (update("cuda") - update("cpu")).norm() < 1e-4 * update("cpu").norm()

@@ -1,6 +1,7 @@
 """What forward keeps, and the GEMMs that saves. Every route serves any upstream gradient."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -246,3 +247,44 @@ def test_one_chunk_takes_few_operations(ignores):
     operations = [event for event in profile.events() if event.name.startswith("aten::")]
     outermost = [e for e in operations if not (e.cpu_parent and e.cpu_parent in operations)]
     assert len(outermost) <= 48
+
+
+def test_the_least_bound_that_an_error_names_is_enough_for_backward_too():
+    x, head = (torch.randn(rows, 64, requires_grad=True) for rows in (40, 4000))
+
+    def loss(bound):
+        options = {"reduction": "none", "gemm_dtype": torch.float16, "max_scratch_bytes": bound}
+        return linear_divergence(x, head, x.detach(), head.detach(), **options)
+
+    with pytest.raises(ValueError, match="expected at least") as caught:
+        loss(1)
+    loss(int(re.search(r"least (\d+)", str(caught.value))[1])).backward(torch.rand(40))
+    assert head.grad.isfinite().all()
+
+
+def test_the_bound_counts_operands_that_a_gemm_must_widen(no_kept_buffers):
+    x, head = torch.randn(200, 64, requires_grad=True), torch.randn(4000, 64)
+    options = {"gemm_dtype": torch.float16, "max_scratch_bytes": 1 << 20}
+    y = torch.randint(4000, (200,))
+    peak = torch_peak_bytes(lambda: linear_cross_entropy(x, head, y, **options).backward())
+    assert peak <= (1 << 20) + x.nbytes
+
+
+def test_a_few_rows_take_a_small_tile_of_a_head_that_is_converted(no_kept_buffers):
+    x = torch.randn(8, 256, dtype=torch.bfloat16, requires_grad=True)
+    head, y = torch.randn(32000, 256).bfloat16(), torch.randint(32000, (8,))
+    peak = torch_peak_bytes(
+        lambda: linear_cross_entropy(x, head, y, gemm_dtype=torch.float32).backward()
+    )
+    assert peak < 1.5 * 8 * 32000 * 4
+
+
+def test_a_temperature_of_one_element_is_an_input_of_a_compiled_graph():
+    x, head, y = torch.randn(1, 3, 8), torch.randn(50, 8), torch.randint(50, (1, 3))
+
+    def scores(temperature):
+        return linear_log_probs(x, head, y, temperature=temperature).log_prob
+
+    compiled = torch.compile(scores, fullgraph=True, backend="aot_eager")
+    for value in (0.7, 1.5):
+        torch.testing.assert_close(compiled(torch.full((1, 1), value)), scores(value))

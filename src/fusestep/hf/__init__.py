@@ -6,6 +6,7 @@ from .._extras import require_extra
 
 require_extra("hf", "fusestep.hf", "transformers")
 
+from .head_inputs import before_head  # noqa: E402
 from .patching import count_tokens, loss_only, patch, status, unpatch  # noqa: E402
 from .trl import patch_trl, unpatch_trl  # noqa: E402
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Seq2SeqTrainer",
     "Trainer",
+    "before_head",
     "count_tokens",
     "loss_only",
     "patch",

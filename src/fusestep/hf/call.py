@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 from .._kernels.transfers import to_device
 from ..loss import Head, cross_entropy, linear_cross_entropy
-from .deferred import Logits, Recorder, missing_logits, replaced
+from .deferred import Logits, Recorder, replaced
 from .heads import HeadCalls, Site
-from .host_labels import send_to_host
+from .host_labels import HostLabels, LabelsAsTheyAre, send_to_host
 from .per_thread import overridden, own_attribute
 from .product import Product, capped, scaled, summed
 
@@ -50,15 +49,16 @@ class CallOptions(NamedTuple):
     counts: tuple[TokenCounts, ...] = ()
     plain_losses: list[Tensor] | None = None  # gets the mean loss without the patch's options
     count_fits_options: bool = False  # `num_items_in_batch` allows for the patch's options
-    explains_missing_logits: bool = False  # they raise when they are used, in place of being None
+    reader: str | None = None  # says what may read the logits after the call
 
 
 Wishes = CallOptions  # Models that 0.2 pickled hold one by this name.
 
 
-def has_causal_loss(model: Any) -> bool:
-    by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
-    return own_attribute(model, "_loss_function", by_type) is ForCausalLMLoss
+def _loss_function_of(model: Any) -> Any:
+    """`model.loss_function`, whether or not another thread's call stands in for it now."""
+    by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
+    return own_attribute(model, "_loss_function", by_type)
 
 
 def loss_of(outputs: Any) -> Any:
@@ -80,7 +80,7 @@ class Call(Recorder):
         # A `loss_function` finds us by itself.
         super().__init__(follows_values=self.needs_our_loss and not uses_loss_function)
         self.options, self.wanted, self.defers = options, wanted, defers
-        self.on_host: Callable[[Tensor], Tensor] = lambda target: target
+        self.labels: HostLabels | LabelsAsTheyAre = LabelsAsTheyAre()
         self.losses: list[Tensor] = []
         self.has_count = False  # whether the model was given `num_items_in_batch`
         self.used_loss_function = False
@@ -89,41 +89,31 @@ class Call(Recorder):
     def run(self, model: Any, site: Site, labels: Tensor, forward: Callable[[], Any]) -> Any:
         head = site.modules(model)[-1]
         head_calls = HeadCalls(head, site.classes, self, self.defers)
-        if self.defers:
-            self.on_host = send_to_host(labels)
+        self.labels = self._on_their_way(labels)
         try:
             with ExitStack() as overrides:
-                if has_causal_loss(model):
-                    loss = overridden(model, "_loss_function", self._causal_loss, ForCausalLMLoss)
-                    overrides.enter_context(loss)
+                own = _loss_function_of(model)
+                overrides.enter_context(
+                    overridden(model, "_loss_function", self._loss_function, own)
+                )
                 if (self.defers or self.follows_values) and not isinstance(head, nn.ModuleList):
                     overrides.enter_context(head_calls.catching())
                 # The outputs let go of their tensors here, so any that lives on is held elsewhere.
                 outputs = replaced(forward(), lambda logits: logits)
-            self.reason = self._shortfall(head_calls)
+            self.reason = self.shortfall(head_calls)
+            if self.reason is None and not self.losses:
+                self.reason = "the model takes no cross-entropy of its head's logits"
             if not self.defers or self.reason is not None:
                 self.compute_pending("its outputs")
                 outputs = replaced(outputs, Logits.values)
             else:
-                missing = missing_logits(self) if self.wanted.explains_missing_logits else None
-                outputs = replaced(outputs, lambda _: missing)
+                outputs = replaced(outputs, lambda _: None)
             return outputs if self.wanted.smoothing is None else self._with_smoothed_loss(outputs)
         finally:
             self.finish()
 
-    def _shortfall(self, head_calls: HeadCalls) -> str | None:
-        if head_calls.failure is not None:
-            return head_calls.failure
-        if not head_calls.called:
-            return "the model does not call its head"
-        if self.needed_by is not None:
-            return (
-                f"the model needs the logits for `{self.needed_by}`, between its head and its "
-                "loss or after that"
-            )
-        if self.still_held():
-            return "the model keeps its logits after the call"
-        return None if self.losses else "the model takes no cross-entropy of its head's logits"
+    def _on_their_way(self, labels: Tensor) -> HostLabels | LabelsAsTheyAre:
+        return send_to_host(labels) if self.defers else LabelsAsTheyAre()
 
     def _with_smoothed_loss(self, outputs: Any) -> Any:
         """Without any other term, as in transformers. FSDP and DDP must find it in the outputs."""
@@ -136,32 +126,20 @@ class Call(Recorder):
             return type(outputs)(**{**outputs, "loss": self.losses[0]})
         return self.losses[0], *outputs[1:]
 
-    def _causal_loss(self, original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    def _loss_function(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own runs. Even real logits are followed through it, to its cross-entropy."""
         if self.is_checkpointed():
             return original(*args, **kwargs)
-        return self._own_causal_loss(*args, **kwargs)
-
-    def _own_causal_loss(
-        self,
-        logits: Any,
-        labels: Tensor,
-        vocab_size: int | None = None,
-        num_items_in_batch: Any = None,
-        ignore_index: int | None = None,
-        shift_labels: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        """In place of the standard `loss_function`, which would shift the labels on the device."""
         self.used_loss_function = True
-        if ignore_index is not None and "ignore_index" in self.options:
-            self.options = {**self.options, "ignore_index": ignore_index}
-        ignore_index = -100 if ignore_index is None else ignore_index
-        if shift_labels is None:
-            shift_labels = F.pad(self.on_host(labels)[..., 1:], (0, 1), value=ignore_index)
-        logits = replaced(logits, lambda logits: logits)
-        return self.cross_entropy(
-            logits, shift_labels, ignore_index=ignore_index, normalizer=num_items_in_batch
-        )
+        follows_values, self.follows_values = self.follows_values, True
+        if args:
+            args = (self.for_the_model(self.follow(args[0])), *args[1:])
+        elif "logits" in kwargs:
+            kwargs["logits"] = self.for_the_model(self.follow(kwargs["logits"]))
+        with self.labels.following():
+            loss = original(*args, **kwargs)
+        self.follows_values = follows_values
+        return loss
 
     def cross_entropy(self, logits: Any, target: Tensor, **own: Any) -> Tensor:
         """Classes are last. `own` are the model's options, which the patch's replace."""
@@ -170,7 +148,7 @@ class Call(Recorder):
             own = {"ignore_index": own["ignore_index"], "label_smoothing": smoothing.epsilon}
             own["normalizer"] = smoothing.normalizer
         self._require_fitting_count(own)
-        options, rows = {**own, **self.options}, self.on_host(target).reshape(-1)
+        options, rows = {**own, **self.options}, self.labels.on_host(target).reshape(-1)
         if options["ignore_index"] is None:
             options["ignore_index"] = own["ignore_index"]
         if options["ignore_index"] != own["ignore_index"]:

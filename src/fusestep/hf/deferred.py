@@ -96,6 +96,19 @@ class Recorder:
         self.computing = outer
         return value
 
+    def shortfall(self, head_calls: Any) -> str | None:
+        """Why there were real logits, although the head's calls were to be deferred."""
+        if head_calls.failure is not None:
+            return head_calls.failure
+        if not head_calls.called:
+            return "the model does not call its head"
+        if self.needed_by is not None:
+            return (
+                f"the model needs the logits for `{self.needed_by}`, between its head and its "
+                "loss or after that"
+            )
+        return "the model keeps its logits after the call" if self.still_held() else None
+
     def still_held(self) -> bool:
         """Whether something other than the recorder has logits that were never computed."""
         tensors = [reference() for reference in self.handed_out]
@@ -114,11 +127,6 @@ def _raise_expired() -> Tensor:
         "fusestep fused this call's loss, so its logits were never computed, and cannot be read. "
         "To get logits, call the model without labels, or undo the patch with fusestep.hf.unpatch"
     )
-
-
-def missing_logits(recorder: Recorder) -> "Logits":
-    """Any use of them raises an error that says why they are missing."""
-    return Logits(recorder, None, _raise_expired, None)
 
 
 class Logits:

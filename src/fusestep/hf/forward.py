@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import heads
+from .bound_forward import is_wrapped
 from .call import Call, CallOptions, loss_of
 from .patch_state import ATTRIBUTE, Patch, patch_of
 from .per_thread import bound, lookup
@@ -23,6 +24,17 @@ _IN_EVALUATION_MODE = (
     "the model is being trained in evaluation mode, where it builds its logits: call "
     "model.train(), or use fusestep.hf.loss_only(model)"
 )
+REPLACED = (
+    "something has replaced the model's forward since it was patched. If that is Liger-Kernel, "
+    "turn its loss off: liger_kernel_config={'fused_linear_cross_entropy': False}. Or else call "
+    "fusestep.hf.patch again"
+)
+
+
+def require_our_forward(model: Any, arguments: Any = ()) -> None:
+    """Also a forward pre-hook. Without our forward, the loss's options would vanish in silence."""
+    if not torch.compiler.is_compiling() and not is_wrapped(model, patched_forward):
+        raise RuntimeError(f"fusestep: {REPLACED}")
 
 
 def call_options_of(model: Any) -> CallOptions:
@@ -36,7 +48,7 @@ def with_call_options(model: Any, **changes: Any) -> AbstractContextManager[None
 
 def obstacle(model: Any, findings: Findings) -> str | None:
     """Asked at every call, since a hook may be added after the patch."""
-    return findings.obstacle or heads.obstacle(findings.site.modules(model))
+    return heads.obstacle(findings.site.modules(model)) or findings.obstacle
 
 
 def patched_forward(model: Any, previous: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +83,8 @@ def _with_our_loss(model: Any, patch: Patch, forward: Any, labels: Tensor, has_c
     findings, wanted = patch.findings_for(model), lookup(patch, "call_options", CallOptions())
     tries = model.training or wanted.loss_only
     reason = obstacle(model, findings) if tries else None
+    if tries and not reason and not patch.on_purpose and wanted.reader is not None:
+        reason = f"{wanted.reader} (if it does not, call fusestep.hf.patch yourself)"
     if tries and not reason and torch.compiler.is_compiling() and not findings.ignores_their_type:
         reason = "the model may ask whether its logits are a tensor, and compiled they are not"
     if reason:

@@ -82,9 +82,23 @@ def _is_sharded_linear(head: nn.Module) -> bool:
     return plain and len(hooks) > 0 and all(_is_fsdps(hook) for hook in hooks)
 
 
+def _is_tensor_parallel(head: nn.Module) -> bool:
+    """torch's kind hooks the head. transformers' has hooked it, or replaced its forward."""
+    for module in head.modules():
+        for thing in (own_attribute(module, "forward"), *module_hooks(module)):
+            owner = getattr(thing, "__module__", None) or ""
+            if owner.startswith("torch.distributed.tensor") or owner.endswith("tensor_parallel"):
+                return True
+    return False
+
+
 def obstacle(modules: list[Any]) -> str | None:
     """Why the head, which is the last of these, must give real logits."""
     head = modules[-1]
+    if any(hasattr(weight, "ds_id") for weight in head.parameters()):
+        return "DeepSpeed ZeRO-3 frees the head's weight before the loss"
+    if _is_tensor_parallel(head):
+        return "tensor parallelism splits the head between the ranks"
     if has_global_module_hooks():
         return "a global module hook expects real logits"
     for module in (*modules[1:-1], *(() if _is_sharded_linear(head) else head.modules())):
@@ -156,6 +170,8 @@ class _DeferProducts(TorchFunctionMode):
             return None
         if weight.shape != (self.classes, input.shape[-1]) or not weight.is_floating_point():
             return None
+        # Whether the weight learns is settled now, as it would be by the product.
+        weight = weight.view_as(weight) if weight.requires_grad else weight.detach()
         return input.clone(), weight, None if bias is None else bias.clone()
 
 
@@ -190,8 +206,8 @@ class HeadCalls:
 
     def _deferred_whole(self, call_head: Any, input: Any) -> Logits:
         hidden = replaced(input, Logits.values).clone()
-        sharded = ShardedHead(self.head, call_head)
-        compute = _as_now(hidden.device.type, lambda: call_head(hidden))
+        sharded = ShardedHead(self.head, call_head, _learning(self.head))
+        compute = _as_now(hidden.device.type, lambda: sharded.logits(hidden))
         return self.recorder.defer(_product(hidden, self.head.weight, None, sharded), compute)
 
     def _deferred_inside(self, run_head: Callable[[], Any]) -> Any:
@@ -214,11 +230,24 @@ class HeadCalls:
         return recorder.follow(result)
 
 
+def _learning(module: nn.Module) -> list[bool]:
+    return [parameter.requires_grad for parameter in module.parameters()]
+
+
 class ShardedHead(NamedTuple):
     """A Linear that FSDP gathers only while it is called."""
 
     module: Any
     call: Callable[[Tensor], Tensor]
+    learning: list[bool]  # which of its parameters did when the model called it
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if _learning(self.module) != self.learning:
+            raise RuntimeError(
+                "the head's requires_grad was changed after the head ran, and fusestep had "
+                "deferred the logits: use fusestep.hf.unpatch"
+            )
+        return self.call(hidden)
 
     def run(
         self, function: Callable[[Tensor, Tensor, Tensor | None], Tensor], hidden: Tensor
@@ -232,5 +261,5 @@ class ShardedHead(NamedTuple):
 
         # FSDP hooks its backward on the very tensor that this gives, and may then cast a copy.
         with overridden(self.module, "forward", forward):
-            self.call(hidden)
+            self.logits(hidden)
         return results[0].clone()

@@ -17,9 +17,13 @@ ATTRIBUTE = "_fusestep_patch"
 
 
 class Patch:
-    def __init__(self, options: dict[str, Any], strict: bool = False, watch: Any = None) -> None:
-        self.options, self.strict = options, strict
-        self.watch = watch  # the handle of the hook that calls `notice_bypass`
+    def __init__(
+        self, options: dict[str, Any], strict: bool = False, on_purpose: bool = True
+    ) -> None:
+        self.options = options
+        self.strict = strict
+        self.on_purpose = on_purpose  # False if a trainer has patched the model by itself.
+        self.hooks: list[Any] = []  # their handles
         self.findings: Findings | None = None
         self.has_trained = False
         self.shortfall: str | None = None  # why the last training call was not fused
@@ -27,11 +31,13 @@ class Patch:
 
     def __getstate__(self) -> dict[str, Any]:
         """The rest is found again, so that a pickle does not depend on how it is held."""
-        return {"options": self.options, "strict": self.strict, "watch": self.watch}
+        return {name: getattr(self, name) for name in ("options", "strict", "on_purpose", "hooks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of 0.1 have no `strict` or `watch`, and those of 0.2 have more.
-        Patch.__init__(self, state["options"], state.get("strict", False), state.get("watch"))
+        # Pickles of 0.1 have only the options. Those of 0.2 and 0.3 have one hook, or none.
+        strict, on_purpose = state.get("strict", False), state.get("on_purpose", True)
+        Patch.__init__(self, state["options"], strict, on_purpose)
+        self.hooks = state.get("hooks", [state["watch"]] if state.get("watch") else [])
 
     def findings_for(self, model: Any) -> Findings:
         _rehearse_once(model)

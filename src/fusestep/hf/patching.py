@@ -11,10 +11,18 @@ from typing import Any
 
 import torch
 
-from ..loss import linear_cross_entropy
-from .bound_forward import unwrap_forward, wrap_forward
+from ..loss.calls.arguments import loss_spec
+from ..loss.head import check_gemm_options
+from .bound_forward import is_wrapped, notice_copy, unwrap_forward, wrap_forward
 from .call import GEMM_OPTIONS, TokenCounts
-from .forward import call_options_of, obstacle, patched_forward, with_call_options
+from .forward import (
+    REPLACED,
+    call_options_of,
+    obstacle,
+    patched_forward,
+    require_our_forward,
+    with_call_options,
+)
 from .patch_state import ATTRIBUTE, Patch, language_model, patch_of, unwrapped
 from .probe import probe
 
@@ -69,7 +77,11 @@ def patch(model: Any, *, strict: bool = False, **loss_options: Any) -> Any:
         >>> outputs.loss.shape, outputs.logits
         (torch.Size([]), None)
     """
-    lm = language_model(model)
+    return patched(model, Patch(loss_options, strict))
+
+
+def patched(model: Any, state: Patch) -> Any:
+    lm, loss_options = language_model(model), state.options
     if lm is None:
         raise TypeError(
             f"model is a {type(model).__name__}: expected a transformers model that takes labels "
@@ -77,30 +89,47 @@ def patch(model: Any, *, strict: bool = False, **loss_options: Any) -> Any:
         )
     if unknown := loss_options.keys() - set(LOSS_OPTIONS):
         raise TypeError(f"patch got the options {sorted(unknown)}: expected some of {LOSS_OPTIONS}")
-    blank = torch.zeros(1, 1, device="cpu")
-    scalars = {k: v for k, v in loss_options.items() if k not in ("weight", "max_scratch_bytes")}
-    linear_cross_entropy(blank[:0], blank, blank[0, :0].long(), **scalars)  # checks their values
+    _check_values(**loss_options)
 
-    state = Patch(loss_options, strict)
     state.findings = findings = probe(lm, loss_options)
     if not findings.takes_our_loss:
-        problem = f"{type(lm).__name__} computes its loss in its own way: {findings.obstacle}"
+        problem = f"{type(lm).__name__} computes its loss in its own way: {obstacle(lm, findings)}"
         if loss_options:
             raise ValueError(f"{problem}. So the options {sorted(loss_options)} cannot be applied")
         state.report_fallback(problem)
-    elif strict and (reason := obstacle(lm, findings)):
+    elif state.strict and (reason := obstacle(lm, findings)):
         state.report_fallback(reason)
     _forget(lm)
     vars(lm)[ATTRIBUTE] = state
-    if (loss_options or strict) and lm.base_model is not lm:
-        state.watch = lm.base_model.register_forward_pre_hook(state.notice_bypass)
+    state.hooks.append(lm.register_forward_pre_hook(notice_copy))
+    if loss_options or state.strict:
+        state.hooks.append(lm.register_forward_pre_hook(require_our_forward))
+    if (loss_options or state.strict) and lm.base_model is not lm:
+        state.hooks.append(lm.base_model.register_forward_pre_hook(state.notice_bypass))
     wrap_forward(lm, patched_forward)
     return model
 
 
+def _check_values(
+    weight: Any = None,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    max_scratch_bytes: int | None = None,
+    gemm_dtype: torch.dtype | None = None,
+) -> None:
+    """Now, and not at the first call. Only that can tell whether the weight fits."""
+    ignored = -100 if ignore_index is None else ignore_index
+    loss_spec(-1, ignored, "mean", label_smoothing, logit_scale, softcap, z_loss)
+    check_gemm_options(max_scratch_bytes, gemm_dtype)
+
+
 def _forget(lm: Any) -> None:
-    if (state := vars(lm).pop(ATTRIBUTE, None)) is not None and state.watch is not None:
-        state.watch.remove()
+    if (state := vars(lm).pop(ATTRIBUTE, None)) is not None:
+        for hook in state.hooks:
+            hook.remove()
 
 
 def unpatch(model: Any) -> Any:
@@ -136,6 +165,8 @@ def status(model: Any) -> Status:
     if state is None:
         why = "is not patched" if language_model(model) else "takes no labels for a vocabulary head"
         return Status(False, f"the model {why}")
+    if not is_wrapped(lm, patched_forward):
+        return Status(False, REPLACED)
     findings = state.findings_for(lm)
     if reason := obstacle(lm, findings) or state.shortfall:
         return Status(False, reason)

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import itertools
 import textwrap
+from copy import copy as shallow_copy
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from .._torch import MODULE_CALL
 from .call import Call, CallOptions
 from .heads import Site, decoder_config, is_backbone, sites
+from .host_labels import HostLabels
 
 _TOKENS = 4
 
@@ -37,6 +39,8 @@ class Findings(NamedTuple):
     doubt: str | None = None  # why the rehearsal failed, which leaves all of the above open
     # Under torch.compile the model gets logits that are no tensor. Whether it then acts the same.
     ignores_their_type: bool = False
+    shifts_labels: bool = False  # whether its `loss_function` does
+    has_softcap: bool = False
 
 
 class _Outputs(BaseModelOutput):
@@ -52,7 +56,7 @@ class _Backbone:
     def _hollowed(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
             return _Backbone(value, self._hidden)
-        return _without_values(value) if isinstance(value, Tensor) else value
+        return _without_values(value) if isinstance(value, Tensor) else _own_copy(value)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._module, name)
@@ -71,7 +75,22 @@ class _Backbone:
 
 def _without_values(tensor: Tensor) -> Tensor:
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return torch.empty(tensor.shape, dtype=dtype, device="meta")
+    shape = getattr(tensor, "ds_shape", tensor.shape)  # ZeRO-3 leaves a parameter empty.
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _own_copy(value: Any) -> Any:
+    """Of what a forward could change in place, so that the real model's stays as it is."""
+    if isinstance(value, Tensor):
+        is_number = type(value) is Tensor and value.numel() == 1 and not value.is_meta
+        return value.detach().to("cpu", copy=True) if is_number else _without_values(value)
+    if not isinstance(value, dict | list | set):
+        return tuple(map(_own_copy, value)) if type(value) is tuple else value
+    container = shallow_copy(value)
+    if not isinstance(container, set):
+        for key in range(len(container)) if isinstance(container, list) else list(container):
+            container[key] = _own_copy(container[key])
+    return container
 
 
 def _hollow(module: Any, path: tuple[str, ...] | None, hidden: Tensor) -> Any:
@@ -83,6 +102,7 @@ def _hollow(module: Any, path: tuple[str, ...] | None, hidden: Tensor) -> Any:
     for overridden in ("forward", MODULE_CALL):
         vars(copy).pop(overridden, None)
     nn.Module.__init__(copy)  # which forgets the hooks, submodules, parameters and buffers
+    vars(copy).update({name: _own_copy(value) for name, value in vars(copy).items()})
     copy.training = True
     members = set(dir(module)) - set(dir(type(module))) - vars(module).keys()
     for name in dict.fromkeys([*dict(module.named_children()), *members]):
@@ -124,13 +144,21 @@ class _Rehearsal(Call):
         self.follows_values, self.as_tensors = defers, as_tensors
         self.steps: list[Any] = []
         self.notes = _Notes(self.steps)
+        self.shifts_labels = self.has_softcap = False
+
+    def _on_their_way(self, labels: Tensor) -> HostLabels:
+        return HostLabels(labels, labels.clone)
 
     def defer(self, product: Any, compute: Any) -> Any:
+        self.has_softcap |= product is not None and product.cap is not None
         self.steps.append(product and (product.shape, product.transform(), product.bias is None))
         return super().defer(product, compute)
 
     def cross_entropy(self, logits: Any, target: Tensor, **own: Any) -> Tensor:
         self.steps.append({name: value for name, value in own.items() if name != "weight"})
+        known = self.labels.on_host(target)
+        if self.used_loss_function and not known.is_meta:  # The labels count up from 0.
+            self.shifts_labels = known.reshape(-1)[0].item() == 1
         self.notes.losses.append(super().cross_entropy(logits, target, **own))
         return self.notes.losses[-1]
 
@@ -177,6 +205,9 @@ def _probe_site(model: Any, site: Site, options: dict[str, Any]) -> Findings:
         else:
             obstacle = call.reason if defers else f"the model fails without logits ({errors[-1]})"
             findings = Findings(site, obstacle, bool(call.losses), call.used_loss_function)
+            findings = findings._replace(
+                shifts_labels=call.shifts_labels, has_softcap=call.has_softcap
+            )
             with contextlib.suppress(Exception):
                 steps = _rehearse(model, site, options, width, defers, as_tensors=False).steps
                 findings = findings._replace(ignores_their_type=steps == call.steps)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch import version
+from ..loss.linear.gemms import default_gemm_dtype
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,16 @@ def _joined(a: Product, b: Product) -> Product | None:
         return None
     if a.sharded is not None or b.sharded is not None:
         return None
+    hidden = a.hidden
+    # A new adapter's weights and gradients are too small for float16, so a wide one stays wide.
+    if hidden.dtype is torch.float16 and b.hidden.dtype is not torch.float16:
+        if default_gemm_dtype(hidden.dtype, hidden.dtype, hidden.device) is torch.float16:
+            return None  # Widening the whole head would make it slower than stock.
+        hidden = hidden.to(b.hidden.dtype)
     ratio = b.scale / a.scale
     return replace(
         a,
-        hidden=torch.cat([a.hidden, _times(b.hidden, ratio).to(a.hidden)], -1),
+        hidden=torch.cat([hidden, _times(b.hidden, ratio).to(hidden)], -1),
         parts=a.parts + tuple(part.to(a.hidden.device) for part in b.parts),
         bias=summed(a.bias, _times(b.bias, ratio)),
         like=_promoted(a, b.like),

@@ -123,9 +123,11 @@ def _shardable_temperature(target: Any, temperature: Any, support: Any) -> float
 
 
 def _is_number(temperature: Any) -> bool:
-    """A tensor of one element is one, unless it learns, or the host would have to wait for it."""
+    """A tensor of one element is one, unless it learns, or the host cannot read it at once."""
     if not isinstance(temperature, Tensor):
         return True
+    if torch.compiler.is_compiling():
+        return False
     learns = temperature.requires_grad or unpack_dual(temperature).tangent is not None
     return temperature.numel() == 1 and temperature.is_cpu and not learns
 

@@ -21,7 +21,7 @@ def divisor_with_options(
     """
     if not batches or "labels" not in batches[0]:
         return count(batches)
-    shifts = patch.findings_for(unwrapped(trainer.model)).uses_loss_function
+    shifts = patch.findings_for(unwrapped(trainer.model)).shifts_labels
     targets = [_target_of(batch, shifts) for batch in batches]
     labels = count([{"labels": target, "shift_labels": target} for target in targets])
     if labels is None:  # the model averages each micro-batch by itself

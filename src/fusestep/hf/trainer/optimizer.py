@@ -1,7 +1,6 @@
-"""`fusestep.AdamW` or `fusestep.Muon`, with its clipping, under any transformers or TRL trainer."""
+"""`fusestep.AdamW` or `fusestep.Muon` under any transformers or TRL trainer."""
 
 import math
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,11 +15,7 @@ from ...optim.muon.group_keys import ADAMW_ONLY
 from ...optim.muon.groups import split_by_kind
 from .muon_kinds import chosen_kinds, save_kinds
 from .optim_args import asks_for_ours, parse_optim_args
-
-if not hasattr(transformers.Trainer, "_clip_grad_norm"):  # it would clip behind our back
-    raise ImportError(
-        f"fusestep's trainers need transformers 5.3 or later, not {transformers.__version__}"
-    )
+from .overrides import require_private_methods
 
 
 def _obstacle(trainer: Any) -> str | None:
@@ -44,11 +39,11 @@ def checked_options(trainer: Any) -> dict[str, Any] | None:
                 f"optim_args is for fusestep.AdamW, which the trainer cannot use: {reason}"
             )
         return None
-    options, clips = parse_optim_args(args.optim_args), (args.max_grad_norm or 0) > 0
+    options = parse_optim_args(args.optim_args)
     if not options.get("step_in_backward"):
-        # `inf` clips nothing, but still gives a norm to log.
-        return {**options, "max_grad_norm": args.max_grad_norm if clips else math.inf}
-    if clips:
+        # The trainer clips. `inf` clips nothing more, but skips a step that is not finite.
+        return {**options, "max_grad_norm": math.inf}
+    if (args.max_grad_norm or 0) > 0:
         raise ValueError(
             "step_in_backward frees gradients before their norm is known, but max_grad_norm is "
             f"{args.max_grad_norm}: pass max_grad_norm=0"
@@ -136,8 +131,24 @@ class _Insisting:
         return _built_and_replaced(self, lambda: build(*args, **kwargs))
 
 
+class _KeepingOptions(transformers.TrainerCallback):
+    """It runs even for a trainer whose `training_step` does not call its base class's."""
+
+    def __init__(self, trainer: "WithAdamW") -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        """Any checkpoint has been loaded by now, and the arguments outrank it."""
+        if (optimizer := self.trainer._our_optimizer()) is not None:
+            self.trainer._apply_options(optimizer)
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        if self.trainer._steps_in_backward() and not self.trainer._stepped_in_backward:
+            raise RuntimeError("step_in_backward needs your training_step to call its base class's")
+
+
 class WithAdamW(transformers.Trainer):
-    """Steps with `fusestep.AdamW`, and leaves the clipping to it."""
+    """Steps with `fusestep.AdamW`."""
 
     _own_optimizer: FusedOptimizer | None = None
     _options_in_build: dict[str, Any] | None = None
@@ -147,10 +158,13 @@ class WithAdamW(transformers.Trainer):
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._resumed_from = kwargs.get("resume_from_checkpoint")  # it builds the optimizer
+        callback = _KeepingOptions(self)
+        self.add_callback(callback)
         try:
             return super()._inner_training_loop(*args, **kwargs)
         finally:
             self._resumed_from = None
+            self.remove_callback(callback)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer = self._our_optimizer()
@@ -170,23 +184,14 @@ class WithAdamW(transformers.Trainer):
         self._expects_ours = False
         warnings.warn(f"fusestep: {message}", stacklevel=2)
 
-    def _has_the_models_parameters(self, optimizer: FusedOptimizer) -> bool:
-        """transformers clips those, whichever the optimizer has."""
-        own = (param for group in optimizer.param_groups for param in group["params"])
-        sets = (
-            {id(p) for p in params if p.requires_grad} for params in (own, self.model.parameters())
-        )
-        return operator.eq(*sets)
-
-    def _apply_options(self, optimizer: FusedOptimizer) -> bool:
-        """The arguments outrank a checkpoint. Gives whether to step in backward."""
+    def _apply_options(self, optimizer: FusedOptimizer) -> None:
         options = checked_options(self) or {}
-        in_backward = options.pop("step_in_backward", False)
-        if not in_backward and not self._has_the_models_parameters(optimizer):
-            options["max_grad_norm"] = None
         for group in optimizer.param_groups:
             group.update(_group_options(group, options))
-        return in_backward
+
+    def _steps_in_backward(self) -> bool:
+        options = None if self._our_optimizer() is None else checked_options(self)
+        return bool(options and options.get("step_in_backward"))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = self._our_optimizer()
@@ -194,7 +199,7 @@ class WithAdamW(transformers.Trainer):
             if self._expects_ours:
                 self._give_up("it builds its own optimizer")
             return super().training_step(*args, **kwargs)
-        in_backward = self._apply_options(optimizer) and self.accelerator.sync_gradients
+        in_backward = self._steps_in_backward() and self.accelerator.sync_gradients
         self._stepped_in_backward = in_backward
         if not in_backward:
             return super().training_step(*args, **kwargs)
@@ -209,38 +214,17 @@ class WithAdamW(transformers.Trainer):
         unwrapped = getattr(self.optimizer, "optimizer", self.optimizer)
         return self._own_optimizer if unwrapped is self._own_optimizer else None
 
-    def _clipping_optimizer(self) -> FusedOptimizer | None:
-        optimizer = self._our_optimizer()
-        clips = optimizer is not None and optimizer.param_groups[0]["max_grad_norm"] is not None
-        return optimizer if clips else None
-
-    def _clip_grad_norm(self, model: Any) -> Any:
-        if optimizer := self._our_optimizer():
-            self._apply_options(optimizer)  # the trainer's own training_step may not have
-        return None if self._clipping_optimizer() else super()._clip_grad_norm(model)
-
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        optimizer = self._our_optimizer()
-        in_backward = optimizer is not None and self._apply_options(optimizer)
-        if in_backward and not self._stepped_in_backward:
-            raise RuntimeError("step_in_backward needs your training_step to call its base class's")
-        if in_backward or self._clipping_optimizer():
-            return None  # not known until the step has run
-        return super()._get_grad_norm(model, grad_norm)
-
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if optimizer := self._clipping_optimizer():
-            grad_norm = optimizer.grad_norm
-        return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._stepped_in_backward:  # The trainer found no gradients, and would log a norm of 0.
+            logs = {name: value for name, value in logs.items() if name != "grad_norm"}
+        super().log(logs, *args, **kwargs)
 
 
 def use_adamw(trainer: Any) -> Any:
-    """Make any transformers or TRL trainer step with `fusestep.AdamW`, which also clips.
+    """Make any transformers or TRL trainer step with `fusestep.AdamW`.
 
     It takes over the groups and options of the AdamW that the trainer builds. The trainer's
-    `max_grad_norm` and `optim_args` give the rest; "algorithm=muon" makes it a `fusestep.Muon`.
+    `optim_args` give the rest; "algorithm=muon" makes it a `fusestep.Muon`.
     Call it before `train`. The trainer is changed in place, and returned.
 
     Examples:
@@ -256,6 +240,7 @@ def use_adamw(trainer: Any) -> Any:
         raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")
     if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
         raise ValueError(f"the trainer cannot use fusestep.AdamW: {reason}")
+    require_private_methods()
     checked_options(trainer)
     if not isinstance(trainer, _Insisting):
         # `WithAdamW` is last, so that the trainer's own overrides still run first.

@@ -13,15 +13,29 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.trainer_pt_utils import LabelSmoother
 
 from ..call import Smoothing, TokenCounts, changes_the_divisor
-from ..forward import with_call_options
-from ..patch_state import language_model, patch_of
-from ..patching import counting, patch
-from ..probe import probe
+from ..forward import call_options_of, require_our_forward, with_call_options
+from ..patch_state import Patch, language_model, patch_of, unwrapped
+from ..patching import counting, patched
+from ..readers import reader_around
 from .divisor import divisor_with_options
 from .optimizer import WithAdamW, checked_options
+from .overrides import require_private_methods
 
 # Earlier releases average a smoothed loss over each micro-batch alone.
 _SMOOTHS_BY_BATCH = "num_items_in_batch" in inspect.signature(LabelSmoother.__call__).parameters
+_OWN_CODE = (
+    "your own code, such as a compute_loss, gets the model's outputs and may read the logits"
+)
+
+
+def _require_liger_without_its_loss(args: Any) -> None:
+    config = args.liger_kernel_config or {}
+    has_loss = config.get("fused_linear_cross_entropy", True) or config.get("cross_entropy", False)
+    if args.use_liger_kernel and has_loss:
+        raise ValueError(
+            "use_liger_kernel would put Liger's loss in place of fusestep's. To keep its other "
+            "kernels, pass liger_kernel_config={'fused_linear_cross_entropy': False}"
+        )
 
 
 def _require_known_shift(lm: Any) -> None:
@@ -35,11 +49,10 @@ def _require_known_shift(lm: Any) -> None:
 
 
 class Trainer(WithAdamW):
-    """Patches a model with a vocabulary head, and trains any with `fusestep.AdamW`, which clips.
+    """Patches a model with a vocabulary head, and trains any with `fusestep.AdamW`.
 
     A model that is patched already keeps its options. An optimizer that is passed in, or any
-    `optim` but torch's AdamW, is used as it is, with the usual clipping. `optim_args` takes
-    `algorithm`, `weight_update`, `state_dtype`, `seed`, `amsgrad` and `step_in_backward`.
+    `optim` but torch's AdamW, is used as it is. `optim_args` takes the optimizer's options.
 
     Args:
         token_accuracy: Also log the share of labels that the model predicts. It needs no logits.
@@ -63,6 +76,8 @@ class Trainer(WithAdamW):
         self._counts = TokenCounts() if token_accuracy else None
         self._plain_losses: list[Tensor] | None = None
         self._is_built = False
+        self._has_counted = False
+        require_private_methods()
         super().__init__(*args, **kwargs)
         self._is_built = True
         self._expects_ours = checked_options(self) is not None
@@ -72,26 +87,20 @@ class Trainer(WithAdamW):
         model = super().call_model_init(*args, **kwargs)
         return self._patch(model) if self._is_built else model
 
-    def _why_unfused(self, lm: Any, is_patched: bool) -> str | None:
+    def _why_unfused(self, is_patched: bool) -> str | None:
         if self.compute_loss_func is not None:
             return "compute_loss_func needs the logits"
-        if is_patched:
-            return None
-        if self.args.n_gpu > 1:
+        if not is_patched and self.args.n_gpu > 1:
             return "DataParallel cannot replicate a patched model (launch with torchrun instead)"
-        if type(self).compute_loss is not Trainer.compute_loss:
-            # Such an override has always had the logits of these models.
-            is_causal = lm.can_generate() and not lm.config.is_encoder_decoder
-            if not is_causal or not probe(lm, {}).uses_loss_function:
-                return "your compute_loss may read the logits (if it does not, call hf.patch)"
         return None
 
     def _patch(self, model: Any) -> Any:
         lm, state = language_model(model), patch_of(model)
         if lm is None:
             reason: str | None = "the model has no vocabulary head"
-        elif (reason := self._why_unfused(lm, state is not None)) is None:
-            state = state or patch_of(patch(model))
+        elif (reason := self._why_unfused(state is not None)) is None:
+            _require_liger_without_its_loss(self.args)
+            state = state or patch_of(patched(model, Patch({}, on_purpose=False)))
         if reason is not None:
             message = f"fusestep: {reason}, so the loss cannot be fused"
             if self._counts is not None or (state is not None and state.strict):
@@ -114,10 +123,14 @@ class Trainer(WithAdamW):
             )
         return model
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # A model that `model_init` makes is not there yet, so `training_step` says this again.
+        with with_call_options(self.model, reader=_OWN_CODE):
+            return super().train(*args, **kwargs)
+
     @contextmanager
     def _calling_the_model(self, **options: Any) -> Iterator[None]:
-        may_read_logits = type(self).compute_loss is not Trainer.compute_loss
-        options |= {"explains_missing_logits": may_read_logits, "count_fits_options": True}
+        options |= {"reader": _OWN_CODE, "count_fits_options": self._has_counted}
         with with_call_options(self.model, **options), counting(self.model, self._counts):
             yield
 
@@ -125,25 +138,41 @@ class Trainer(WithAdamW):
         with self._calling_the_model():
             return super().training_step(*args, **kwargs)
 
-    def _get_num_items_in_batch(self, batches: list[Any], device: torch.device) -> Any:
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        self._has_counted = True
         count, state = super()._get_num_items_in_batch, patch_of(self.model)
         if state is None or not changes_the_divisor(state.options) or self.compute_loss_func:
-            return count(batches, device)
-        return divisor_with_options(self, state, batches, lambda given: count(given, device))
+            return count(batch_samples, device)
+        return divisor_with_options(self, state, batch_samples, lambda given: count(given, device))
+
+    def _reader(self, model: Any, return_outputs: bool) -> str | None:
+        """What may read the logits of the call that `compute_loss` is about to make."""
+        in_evaluation = call_options_of(self.model).loss_only and not self._overrides_compute_loss()
+        next_in_line = super().compute_loss.__func__
+        if (
+            return_outputs and not in_evaluation
+        ) or next_in_line is not transformers.Trainer.compute_loss:
+            return _OWN_CODE
+        return reader_around(model)
+
+    def _overrides_compute_loss(self) -> bool:
+        return getattr(self.compute_loss, "__func__", None) is not Trainer.compute_loss
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        smoother = self.label_smoother
-        smooths = type(smoother) is LabelSmoother and self.compute_loss_func is None
-        if not smooths or "labels" not in inputs or patch_of(self.model) is None:
+        if patch_of(self.model) is None or self.compute_loss_func is not None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-
-        # The model gets its labels, so that its own loss settles whether they are shifted.
-        smoothing = Smoothing(smoother.epsilon, num_items_in_batch if _SMOOTHS_BY_BATCH else None)
-        self.label_smoother = None
+        require_our_forward(unwrapped(self.model))
+        options: dict[str, Any] = {"reader": self._reader(model, return_outputs)}
+        smoother = self.label_smoother
+        if type(smoother) is LabelSmoother and "labels" in inputs:
+            # The model gets its labels, so that its own loss settles whether they are shifted.
+            normalizer = num_items_in_batch if _SMOOTHS_BY_BATCH else None
+            options["smoothing"] = Smoothing(smoother.epsilon, normalizer)
+            self.label_smoother = None
         try:
-            with with_call_options(self.model, smoothing=smoothing):
+            with with_call_options(self.model, **options):
                 return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         finally:
             self.label_smoother = smoother

@@ -11,12 +11,14 @@ import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ..._extras import require_extra
 from ..._kernels import use_backend
+from .coverage import note_use, watched_train
 from .losses import (
     OPTIONAL_OUTPUTS,
     chunked_divergence,
@@ -50,6 +52,7 @@ _USES = {
 
 Attribute = tuple[Any, str, Any]  # an owner, a name and a value
 _originals: list[Attribute] = []
+_INHERITED = object()
 
 
 def patch_trl(*, allow_untested: bool = False) -> None:
@@ -80,7 +83,7 @@ def patch_trl(*, allow_untested: bool = False) -> None:
     except Exception as error:
         raise RuntimeError(f"{refusal}: a loss is not as expected. {error}") from error
     for owner, name, value in replacements:
-        _originals.append((owner, name, vars(owner)[name]))
+        _originals.append((owner, name, vars(owner).get(name, _INHERITED)))
         setattr(owner, name, value)
 
 
@@ -91,7 +94,11 @@ def unpatch_trl() -> None:
         >>> unpatch_trl()
     """
     while _originals:
-        setattr(*_originals.pop())
+        owner, name, value = _originals.pop()
+        if value is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
 
 
 class _StandIn:
@@ -99,6 +106,7 @@ class _StandIn:
         self.ours, self.theirs = ours, theirs
 
     def apply(self, *arguments: Any) -> Any:
+        note_use()
         if not any(hasattr(argument, "ds_id") for argument in arguments):
             return self.ours(*arguments)
         warnings.warn(
@@ -121,6 +129,9 @@ def _replacements() -> Iterator[Attribute]:
         trainer = getattr(importlib.import_module(module_name), name)
         yield trainer, "compute_loss", _announcing(trainer.compute_loss, use_of)
 
+    base = importlib.import_module("trl.trainer.base_trainer")._BaseTrainer
+    yield base, "train", watched_train(base)
+
     with warnings.catch_warnings(action="ignore"):  # that the module is experimental
         if importlib.util.find_spec("trl.experimental.gkd") is None:
             return
@@ -129,6 +140,7 @@ def _replacements() -> Iterator[Attribute]:
     _check("GKDTrainer.generalized_jsd_loss", generalized_jsd, _parameters(stock), stock)
 
     def loss(*args: Any, **kwargs: Any) -> Any:
+        note_use()
         result = generalized_jsd(*args, **kwargs)
         return stock(*args, **kwargs) if result is NotImplemented else result
 
@@ -153,11 +165,29 @@ def _parameters(function: Callable[..., Any]) -> list[tuple[str, Any]]:
     return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
 
+@contextmanager
+def _as_if_without_zero_3() -> Iterator[None]:
+    """Once its arguments exist, TRL takes any head for DeepSpeed's, and tries to gather it."""
+    from transformers.integrations import deepspeed
+
+    is_enabled = deepspeed.is_deepspeed_zero3_enabled
+    deepspeed.is_deepspeed_zero3_enabled = lambda: False
+    try:
+        yield
+    finally:
+        deepspeed.is_deepspeed_zero3_enabled = is_enabled
+
+
 def _check(name: str, ours: Any, parameters: list[tuple[str, Any]], theirs: Any) -> None:
     if parameters != _parameters(ours):
         raise ValueError(f"{name} takes {[parameter for parameter, _ in parameters]}")
     # The reference back end compiles nothing.
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), use_backend("reference"):
+    with (
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        use_backend("reference"),
+        _as_if_without_zero_3(),
+    ):
         values = torch.arange(60, dtype=torch.float32).square().sin()
         head = values[:12].view(4, 3), values[12:33].view(7, 3), values[33:40]
         teacher = values[40:44].view(4, 1), values[44:51].view(7, 1), values[51:58]

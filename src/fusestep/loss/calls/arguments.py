@@ -11,6 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ..._kernels.contract import FLOAT_DTYPES, LogitTransform, LossSpec, row_shape, working_dtype
 from ..._kernels.transfers import refuse_host_read_in_capture, taken_from_caller, to_device
+from ..._torch import not_compiled
 from ..autograd.schema import as_tensor
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -44,6 +45,14 @@ def _number(name: str, value: Any) -> float:
         if name.endswith("logit_scale"):
             remedy = "to learn it, multiply the input by it instead"
         raise TypeError(f"{name} is a Tensor that needs a gradient, and would get none: {remedy}")
+    if torch.compiler.is_exporting():
+        raise ValueError(f"{name} is a Tensor, but an exported program needs it to be a number")
+    return _tensor_that_should_be_a_number(name, value)
+
+
+@not_compiled
+def _tensor_that_should_be_a_number(name: str, value: Tensor) -> float:
+    """It breaks a compiled graph. With `fullgraph`, torch's error gives this function's name."""
     refuse_host_read_in_capture(name, value)
     return float(value.item())
 

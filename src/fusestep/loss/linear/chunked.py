@@ -24,7 +24,15 @@ from .chosen_rows import count_rows
 from .driver import Job, Options, request_for, run_pass
 from .gemms import Gemms, gemms_on
 from .operands import LinearTensors, Operands, listed, with_blank_logits
-from .plan import GRADIENTS, LOGITS, ROW_GRADIENTS, gradient_dtype, logits_dtype, what_to_keep
+from .plan import (
+    GRADIENTS,
+    LOGITS,
+    ROW_GRADIENTS,
+    gradient_dtype,
+    logits_dtype,
+    plan_for,
+    what_to_keep,
+)
 from .projection import empty_logits, scaled_gradient
 
 Row = TypeVar("Row", bound=RowLoss)
@@ -52,6 +60,8 @@ def chunked(
     would_be_dropped = row_loss.reduction == "none" and not is_traced and saved_tensor_hooks()
     may_keep_logits = all(map(_is_known, sizes)) and not would_be_dropped
     keeps = what_to_keep(request, upstream, may_keep_logits)
+    if options.max_scratch_bytes is not None and keeps != LOGITS and not is_traced:
+        plan_for(request._replace(is_backward=True))  # Forward refuses what backward would.
     part_counts = [len(head.parts) for head in tensors.heads]
     return Chunked(
         row_loss, options, part_counts, _itemsizes(student), learns, keeps, live_count

@@ -15,7 +15,7 @@ from ..autograd.base import Flags, Tensors
 from ..rows.base import Room, RowLoss
 from ..rows.weights import reduced
 from .chosen_rows import ChosenRows, choose_rows, take
-from .gemms import gemms_on
+from .gemms import gemms_on, widens_operands
 from .operands import LinearTensors, Operands, with_blank_logits
 from .plan import HeadForm, PartForm, Plan, Request, plan_for
 from .projection import Projection
@@ -73,6 +73,7 @@ def request_for(
         loss.temporaries,
         loss.whole_temporaries,
         options.max_scratch_bytes,
+        widens_operands(options.dtype, student.hidden.device),
     )
 
 

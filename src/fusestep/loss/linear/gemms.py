@@ -43,6 +43,11 @@ def rounds_products(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype is torch.bfloat16 and device.type == "cpu"
 
 
+def widens_operands(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `multiply` has to, for want of a GEMM in this dtype."""
+    return not (dtype.itemsize > 2 or rounds_products(dtype, device) or _has_gemms(dtype, device))
+
+
 def alignment(device: torch.device) -> int:
     """In elements. cuBLAS leaves its fast kernels for sizes and strides that are not aligned."""
     return 1 if device.type == "cpu" else 128

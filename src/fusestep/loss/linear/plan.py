@@ -14,6 +14,7 @@ DEFAULT_DEVICE_SCRATCH = 1 << 30
 ROW_OVERHEAD = 64  # bytes: the label, the loss, and what the row loss keeps
 # In bytes. On a CPU, both should stay in cache.
 LARGEST_CPU_TILE = 8 << 20  # of converted weight
+SMALLEST_CPU_TILE = 256 << 10
 LARGEST_ROUNDED_PIECE = 2 << 20  # of a 16-bit product that is added to a wide sum
 
 # What forward keeps for backward.
@@ -48,6 +49,7 @@ class Request(NamedTuple):
     temporaries: int  # wide copies of a slice of a chunk
     whole_temporaries: int  # and of the whole chunk, beside one that widens it
     max_scratch_bytes: int | None
+    widens: bool = False  # The device has no such GEMM, so each takes wide copies of its operands.
     is_backward: bool = False  # so the gradients can be final
     may_narrow: bool = False  # them to their operands' dtypes
     one_chunk: bool = False  # whatever it takes, since its logits are kept
@@ -74,6 +76,7 @@ class Plan(NamedTuple):
     logits_dtype: torch.dtype
     heads: tuple[HeadPlan, ...]
     chunk_rows: int
+    scratch_bytes: int  # at most
 
 
 class _Scratch(NamedTuple):
@@ -138,7 +141,8 @@ def _tile_classes(request: Request, head: HeadForm, dtype: torch.dtype) -> int:
     gemms = request.gemms
     size = _budget(request) // 8
     if gemms.on_cpu:
-        size = min(size, LARGEST_CPU_TILE)
+        # With few rows, a large tile would outweigh the logits that are saved.
+        size = min(size, LARGEST_CPU_TILE, max(request.rows * head.classes, SMALLEST_CPU_TILE))
     classes = max(1, size // max(1, _width(head) * dtype.itemsize))
     return classes // gemms.alignment * gemms.alignment or classes  # The budget comes first.
 
@@ -190,6 +194,8 @@ def _head_scratch(request: Request, head: HeadForm, plan: HeadPlan) -> _Scratch:
         fixed += min(head.classes, part.tile_classes) * form.width * size
         if part.converts_whole and request.max_scratch_bytes is not None:
             fixed += head.classes * form.width * size
+        if request.widens:
+            fixed += min(head.classes, part.tile_classes or head.classes) * form.width * wide
     if head.has_bias:
         fixed += head.classes * wide * (2 if gemms.rounds else 1)
     sum_dtypes = [plan.hidden_sum_dtype, *(part.sum_dtype for part in plan.parts)]
@@ -206,6 +212,8 @@ def _head_scratch(request: Request, head: HeadForm, plan: HeadPlan) -> _Scratch:
     # A row of the input is picked out and converted, and has a gradient.
     feature_bytes = 2 * size + plan.hidden_sum_dtype.itemsize
     per_row = row_stride(gemms, head.classes) * logit_bytes + width * feature_bytes + ROW_OVERHEAD
+    if request.widens:
+        per_row += (head.classes + width) * wide
     return _Scratch(fixed, per_row)
 
 
@@ -231,21 +239,39 @@ def _fits_one_chunk(request: Request) -> bool:
     return max(request.rows, 1) <= _most_rows(request, scratch)
 
 
+def _one_row_bytes(request: Request) -> int:
+    _, scratch = _heads_and_scratch(request, request.one_chunk or _fits_one_chunk(request))
+    return scratch.fixed + scratch.per_row
+
+
+def _require_room(request: Request) -> None:
+    bound = request.max_scratch_bytes
+    if bound is None:
+        return
+    # Tiles grow with the bound, so what one row takes does too.
+    enough = bound
+    while (needed := _one_row_bytes(request._replace(max_scratch_bytes=enough))) > enough:
+        enough = needed
+    if enough > bound:
+        raise ValueError(
+            f"max_scratch_bytes is {bound}: expected at least {enough}, which one row of logits "
+            "takes"
+        )
+
+
 @functools.lru_cache(maxsize=1024)
 def plan_for(request: Request) -> Plan:
     """It takes as few chunks as the budget allows, and even ones."""
+    _require_room(request)
     one_chunk = request.one_chunk or _fits_one_chunk(request)
     heads, scratch = _heads_and_scratch(request, one_chunk)
-    least = scratch.fixed + scratch.per_row
-    if request.max_scratch_bytes is not None and request.max_scratch_bytes < least:
-        raise ValueError(
-            f"max_scratch_bytes is {request.max_scratch_bytes}: expected at least {least}, "
-            "which one row of logits takes"
-        )
     rows = max(request.rows, 1)
     chunks = 1 if one_chunk else -(-rows // max(_most_rows(request, scratch), 1))
     dtype = logits_dtype(request.gemms, request.wide_logits)
-    return Plan(request.gemms, dtype, heads, chunk_rows=-(-rows // chunks))
+    chunk_rows = -(-rows // chunks)
+    return Plan(
+        request.gemms, dtype, heads, chunk_rows, scratch.fixed + chunk_rows * scratch.per_row
+    )
 
 
 def _keeps_logits(request: Request, keeps_gradients_otherwise: bool) -> bool:

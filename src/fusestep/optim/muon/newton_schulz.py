@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kernels.products import multiply
+from ..._kernels.products import multiply, sums_in_float16
 
 Triple = tuple[float, float, float]
 
@@ -40,7 +40,9 @@ class Iteration(NamedTuple):
 
 def default_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Never bfloat16, whose errors are eight times float16's, and which allows no runs."""
-    return dtype if device.type == "cpu" or dtype is torch.float64 else torch.float16
+    if device.type == "cpu" or dtype is torch.float64:
+        return dtype
+    return torch.float32 if sums_in_float16() else torch.float16
 
 
 def _rounding(x: Tensor) -> float:
