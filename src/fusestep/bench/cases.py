@@ -17,6 +17,8 @@ from .optimizers import (
 )
 from .post_training import (
     distillation,
+    frozen_scores,
+    labelled_distillation,
     linear_distillation,
     linear_scores,
     scores,
@@ -24,7 +26,7 @@ from .post_training import (
     top_k_distillation,
 )
 from .timing import Workload
-from .workloads import Setup, changing_loss, linear_loss, loss, onnxruntime_loss
+from .workloads import Setup, adapted_loss, changing_loss, linear_loss, loss, onnxruntime_loss
 
 Cases = dict[str, Callable[[Setup], Workload]]
 _STOCHASTIC: dict[str, Any] = {
@@ -65,15 +67,24 @@ CPU_CASES: Cases = {
         linear_loss, rows=4096, width=576, classes=49152, dtype=bfloat16
     ),
     "linear 8192x128x49152": partial(linear_loss, rows=8192, width=128, classes=49152),
+    "linear 1024x576x49152 LoRA": partial(
+        adapted_loss, rows=1024, width=576, classes=49152, rank=16
+    ),
     "scores 2048x32000": partial(scores, rows=2048, classes=32000),
     "divergence 2048x32000": partial(distillation, rows=2048, classes=32000),
     "linear scores 1024x576x49152": partial(linear_scores, rows=1024, width=576, classes=49152),
+    "linear scores 1024x576x49152 frozen": partial(
+        frozen_scores, rows=1024, width=576, classes=49152
+    ),
     "linear scores 4096x32x49152": partial(linear_scores, rows=4096, width=32, classes=49152),
     "linear divergence 1024x576x49152": partial(
         linear_distillation, rows=1024, width=576, classes=49152
     ),
     "linear divergence 4096x32x49152": partial(
         linear_distillation, rows=4096, width=32, classes=49152
+    ),
+    "linear divergence 512x384x32000 with labels": partial(
+        labelled_distillation, rows=512, width=384, classes=32000
     ),
     "top-k 1024x576x49152": partial(top_k, rows=1024, width=576, classes=49152, k=32),
     "top-k 4096x32x49152": partial(top_k, rows=4096, width=32, classes=49152, k=32),

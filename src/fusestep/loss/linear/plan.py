@@ -129,7 +129,7 @@ def _learns(head: HeadForm) -> bool:
 def _converts_whole(request: Request, head: HeadForm, part: PartForm, one_chunk: bool) -> bool:
     """Only into a narrower dtype, as autocast would, and only if it is used more than once."""
     size = request.gemms.dtype.itemsize
-    if part.dtype.itemsize <= size:
+    if part.dtype.itemsize <= size or request.widens:
         return False
     if one_chunk and (request.one_chunk or not head.hidden_learns):
         return False
@@ -161,18 +161,19 @@ def _piece_rows(request: Request, head: HeadForm) -> int:
 
 def _head_plan(request: Request, head: HeadForm, one_chunk: bool) -> HeadPlan:
     gemms = request.gemms
+    tile_dtype = gemms.real if request.widens else gemms.dtype
     parts = []
     start = 0
     for part in head.parts:
         whole = _converts_whole(request, head, part, one_chunk)
-        in_tiles = part.dtype is not gemms.dtype and not whole
+        in_tiles = (part.dtype is not gemms.dtype or request.widens) and not whole
         dtype = gradient_dtype(gemms, part.dtype, request.is_backward)
         could_narrow = part.learns and part.dtype.itemsize < dtype.itemsize and not gemms.rounds
         parts.append(
             PartPlan(
                 features=slice(start, start + part.width),
                 converts_whole=whole,
-                tile_classes=_tile_classes(request, head, gemms.dtype) if in_tiles else 0,
+                tile_classes=_tile_classes(request, head, tile_dtype) if in_tiles else 0,
                 sum_dtype=dtype if one_chunk else gemms.real,
                 gradient_dtype=dtype,
                 narrows=could_narrow and one_chunk and request.may_narrow,
@@ -191,11 +192,10 @@ def _head_scratch(request: Request, head: HeadForm, plan: HeadPlan) -> _Scratch:
     width = _width(head)
     fixed = 0
     for form, part in zip(head.parts, plan.parts, strict=True):
-        fixed += min(head.classes, part.tile_classes) * form.width * size
+        tile = min(head.classes, part.tile_classes) * form.width
+        fixed += tile * (size + wide if request.widens else size)
         if part.converts_whole and request.max_scratch_bytes is not None:
             fixed += head.classes * form.width * size
-        if request.widens:
-            fixed += min(head.classes, part.tile_classes or head.classes) * form.width * wide
     if head.has_bias:
         fixed += head.classes * wide * (2 if gemms.rounds else 1)
     sum_dtypes = [plan.hidden_sum_dtype, *(part.sum_dtype for part in plan.parts)]
