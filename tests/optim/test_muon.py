@@ -106,7 +106,7 @@ def test_every_option(options, backend, kernel_calls):
         (F32, {"gemm_dtype": BF16}, 0.05, 2e-7),
         (torch.float16, {}, 1e-4, 2e-7),
         (BF16, {"weight_update": "split", "state_dtype": BF16}, 1e-4, 4e-3),
-        (BF16, LEANEST, 0.05, 0.06),
+        (BF16, LEANEST, 0.05, 0.012),
     ],
     ids=["float32", "bfloat16 GEMMs", "master", "split", "leanest"],
 )
@@ -300,7 +300,7 @@ def test_random_rounding_is_the_same_on_every_back_end(backend):
     for name in (backend, "reference"):
         with use_backend(name):
             results.append(train(fusestep.Muon(matrices(BF16), 0.01, **LEANEST), [0])[1][1])
-    codes = [state["momentum_buffer_codes"] for state in results]
+    codes = [state["momentum_buffer_linear_codes"] for state in results]
     assert (codes[0] != codes[1]).float().mean() < 1e-3
 
 

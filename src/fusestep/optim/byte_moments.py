@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._dtensor import from_local_like, local_part, with_whole_runs
 from .._kernels.contract import BLOCK, scales_shape
-from .._kernels.reference.packing import decode, encode
+from .._kernels.reference.packing import decode, decode_linear, encode, encode_linear
 from .state_tensors import State, conformed, real_view, zeros_like
 
 SCALES = "moment_scales"
@@ -25,10 +25,17 @@ ELEMENTS_A_SCALE = 20  # a row must average more, which keeps two moments under 
 class Moment(NamedTuple):
     key: str  # in the state, while it is not in bytes
     role: str  # one of the contract's `MOMENTS`, which settles its code
+    linear: bool = False  # it has linear codes instead
 
     @property
     def codes_key(self) -> str:
-        return f"{self.key}_codes"
+        return f"{self.key}_linear_codes" if self.linear else f"{self.key}_codes"
+
+    def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return decode_linear(codes, scales) if self.linear else decode(codes, scales, self.role)
+
+    def encode(self, values: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+        return encode_linear(values, axes) if self.linear else encode(values, axes, self.role)
 
 
 def row_axes(param: Tensor) -> int | None:
@@ -93,7 +100,7 @@ def decoded(param: Tensor, packed: State, held: Sequence[Moment], moment: Moment
     """In float32, from what `checked` gave. It is exact."""
     codes = packed[moment.codes_key]
     scales = local_part(packed[SCALES])[..., held.index(moment)]
-    values = decode(local_part(codes), scales, moment.role)
+    values = moment.decode(local_part(codes), scales)
     values = torch.view_as_complex(values) if param.is_complex() else values
     return from_local_like(codes, values, param.shape)
 
@@ -116,6 +123,6 @@ def pack(name: str, param: Tensor, state: State, moments: Sequence[Moment]) -> N
         if moment.key in state:
             dtype = torch.complex64 if param.is_complex() else torch.float32
             values = conformed(f"{moment.key} of {name}", state.pop(moment.key), param, dtype)
-            new_codes, new_scales = encode(real_view(local_part(values)), axes, moment.role)
+            new_codes, new_scales = moment.encode(real_view(local_part(values)), axes)
             local_part(codes).copy_(new_codes)
             scales.copy_(new_scales)

@@ -22,12 +22,17 @@ class Algorithm(NamedTuple):
     # Those that an option adds. A state may lack them, or hold them while the option is off.
     optional: tuple[Moment, ...] = ()
     needs_step: bool = True  # if not, the count only keys the noise, and a state may lack it
+    former: tuple[Moment, ...] = ()  # as earlier releases coded them. They are read and converted
 
     def known_moments(self) -> tuple[Moment, ...]:
-        return tuple(dict.fromkeys(self.moments + self.optional))
+        return tuple(dict.fromkeys(self.moments + self.optional + self.former))
 
     def moments_in_bytes(self, state: State) -> tuple[Moment, ...]:
         return tuple(moment for moment in self.known_moments() if moment.codes_key in state)
+
+    def as_held(self, moment: Moment, state: State) -> Moment:
+        """With the code that this state has it in."""
+        return next((m for m in self.moments_in_bytes(state) if m.key == moment.key), moment)
 
 
 def check_option(state_dtype: StateDtype) -> None:
@@ -57,6 +62,7 @@ def state_tensors(
 def require_whole(name: str, state: State, algorithm: Algorithm, is_checkpoint: bool) -> None:
     """A state has its step count and all its moments. Only a live one may have none of them."""
     required = [moment for moment in algorithm.moments if moment not in algorithm.optional]
+    required = [algorithm.as_held(moment, state) for moment in required]
     keys = [moment.codes_key if SCALES in state else moment.key for moment in required]
     if is_checkpoint and keys and keys[0] not in state:
         raise ValueError(
@@ -105,6 +111,7 @@ def full_precision(
     label = f"{moment.key} of {name}"
     if moment.key in state:
         return conformed(label, state[moment.key], param, dtype, copy=True)
+    moment = algorithm.as_held(moment, state)
     if moment.codes_key not in state:
         return zeros_like(param, dtype)
     held = algorithm.moments_in_bytes(state)

@@ -15,7 +15,7 @@ class MomentumSpec(NamedTuple):
         m = momentum * m + (1 - momentum) * g
         direction = momentum * m + (1 - momentum) * g if nesterov else m
 
-    The step count keys the noise, and stays as it is.
+    In bytes, m has linear codes. The step count keys the noise, and stays as it is.
     """
 
     momentum: float

@@ -8,6 +8,11 @@ block's scale is a float32 exponent, and the scale is the least that holds the b
                    least value and not 0, after which that element's step would have no bound
 
 Codes are rounded at random, since a second moment moves by far less than a code at each step.
+
+Muon's momentum has linear codes instead, since its iteration magnifies the errors of the largest
+elements until they hide the small singular values. Such a code is a sign and 7 bits, which count
+units. The scale is the unit's float32 exponent: the least at which 127 units hold the whole block.
+Without noise, they are rounded to nearest.
 """
 
 import functools

@@ -55,10 +55,10 @@ def _advance(
     factor, keep, share, source = constants
     grad = widen(load(at.grad, elements, VECTOR), keep.dtype)
     gain = grad * factor * share
-    m = widen(read_moment(at.first_moment, 0, at, blocks, elements, VECTOR), keep.dtype)
-    m = fma(m, keep, gain)
+    stored = read_moment(at.first_moment, 0, at, blocks, elements, VECTOR, LINEAR=True)
+    m = fma(widen(stored, keep.dtype), keep, gain)
     noise = noise_bits(source[0], source[1], elements, grad)[1] if RULE.stochastic else None
-    write_moment(at.first_moment, 0, at, blocks, elements, m, noise, VECTOR)
+    write_moment(at.first_moment, 0, at, blocks, elements, m, noise, VECTOR, LINEAR=True)
     write(at.weight, elements, fma(m, keep, gain) if RULE.nesterov else m, None, VECTOR)
     return measured(sums, grad, None, None, elements, VECTOR)
 

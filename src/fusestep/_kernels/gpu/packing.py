@@ -63,3 +63,27 @@ def encode(x: tensor, noise: tensor, MOMENT: constexpr) -> tuple[tensor, tensor]
         scales = tl.maximum((tl.max(rounded, 1, keep_dims=True) >> 3) - SECOND_TOP, 0)
         code = tl.maximum(rounded - (scales << 3), 0)
     return code.to(tl.uint8), scales.to(tl.uint8)
+
+
+@triton.jit
+def decode_linear(codes: tensor, scales: tensor) -> tensor:
+    code = codes.to(tl.int32)
+    size = (code & 0x7F).to(tl.float32) * _float(scales.to(tl.int32) << 23)
+    return _float(_bits(size) | (code >> 7) << 31)
+
+
+@triton.jit
+def encode_linear(x: tensor, noise: tensor | None) -> tuple[tensor, tensor]:
+    bits = _bits(x.to(tl.float32))
+    size = tl.minimum(bits & 0x7FFFFFFF, QUIET_NAN)
+    # 127 is 2^6 times a mantissa of 63/64. Any larger mantissa carries into the exponent.
+    scales = tl.maximum(((tl.max(size, 1, keep_dims=True) + 0x1FFFF) >> 23) - 6, 1)
+    units = _float(size) * _float((254 - scales) << 23)
+    # Added to 128, a count of units is left in the mantissa, with 16 bits after the point.
+    fixed_point = _bits(units + 128.0) - 0x43000000
+    if noise is None:
+        fixed_point += 0x8000
+    else:
+        fixed_point += noise.to(tl.int32)
+    code = tl.minimum(fixed_point >> 16, 127) | (bits >> 24) & 0x80
+    return code.to(tl.uint8), scales.to(tl.uint8)

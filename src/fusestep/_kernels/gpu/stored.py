@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from ..contract import ARRAY_ROLES, BLOCK, COLUMN, ELEMENT_ROLES, record_of
 from .maths import INTERPRETED, narrow, widen
-from .packing import decode, encode, join_weight, low_half
+from .packing import decode, decode_linear, encode, encode_linear, join_weight, low_half
 from .tensor_lists import Elements, fold_blocks, fold_piece, load, store
 from .tracking import advance_average, difference, measured, store_partials
 
@@ -107,11 +107,15 @@ def read_moment(
     blocks: tl.tuple,
     elements: Elements,
     VECTOR: constexpr,
+    LINEAR: constexpr = False,
 ) -> tensor:
     x = load(moment, elements, VECTOR)
     if at.scales is not None:
         scales = tl.load(_scale_at(at, blocks[0], MOMENT), blocks[1], 0)
-        x = decode(x, scales, MOMENT)
+        if LINEAR:
+            x = decode_linear(x, scales)
+        else:
+            x = decode(x, scales, MOMENT)
     return x
 
 
@@ -125,13 +129,17 @@ def write_moment(
     x: tensor,
     noise: tensor | None,
     VECTOR: constexpr,
+    LINEAR: constexpr = False,
 ) -> None:
     if at.scales is None:
         write(moment, elements, x, noise, VECTOR)
     else:
         if VECTOR == 1:  # only then can a block be short
             x = tl.where(elements.exist, x, 0.0)
-        codes, scales = encode(x, noise, MOMENT)
+        if LINEAR:
+            codes, scales = encode_linear(x, noise)
+        else:
+            codes, scales = encode(x, noise, MOMENT)
         store(moment, elements, codes, VECTOR)
         tl.store(_scale_at(at, blocks[0], MOMENT), scales, blocks[1])
 

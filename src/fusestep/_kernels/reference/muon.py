@@ -13,8 +13,8 @@ def momentum(
 ) -> None:
     for update in stored_updates(batch, skip, spec.seed, counts_step=False):
         gain = (1 - spec.momentum) * update.gradient(grad_factor)
-        m = spec.momentum * update.moment("first_moment") + gain
-        update.store_moment("first_moment", m)
+        m = spec.momentum * update.moment("first_moment", linear=True) + gain
+        update.store_moment("first_moment", m, linear=True)
         update.store(update.tensors.weight, spec.momentum * m + gain if spec.nesterov else m)
 
 

@@ -61,3 +61,22 @@ def encode(
         scales = ((rounded.amax(-1) >> 3) - SECOND_TOP).clamp(min=0)
         code = (rounded - (scales[..., None] << 3)).clamp(min=0)
     return _from_blocks(code, x.shape).byte(), scales.byte()
+
+
+def decode_linear(codes: Tensor, scales: Tensor) -> Tensor:
+    code = _in_blocks(codes.int(), scales.ndim - 1)
+    size = (code & 0x7F) * (scales.int()[..., None] << 23).view(torch.float32)
+    return _from_blocks(torch.where(code < 0x80, size, -size), codes.shape)
+
+
+def encode_linear(x: Tensor, row_axes: int, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """As `encode`. What is not finite becomes 127 of the largest unit, which is infinite."""
+    blocks = _in_blocks(x.float(), row_axes)
+    size = blocks.abs().view(torch.int32).clamp(max=QUIET_NAN)
+    # 127 is 2^6 times a mantissa of 63/64. Any larger mantissa carries into the exponent.
+    scales = (((size.amax(-1) + 0x1FFFF) >> 23) - 6).clamp(min=1)
+    units = size.view(torch.float32) / (scales[..., None] << 23).view(torch.float32)
+    fixed_point = (units.nan_to_num(127).clamp(max=127) * 0x10000).round().int()
+    carry = HALF_UP if noise is None else _in_blocks(noise, row_axes)
+    code = (fixed_point + carry) >> 16 | blocks.signbit() * 0x80
+    return _from_blocks(code, x.shape).byte(), scales.byte()

@@ -18,7 +18,7 @@ from ..contract import (
 )
 from ..noise import noise_bits, noise_key
 from ..tensors.memory import is_wrapper
-from .packing import decode, encode, join_weight, split_weight
+from .packing import decode, decode_linear, encode, encode_linear, join_weight, split_weight
 from .slices import boxes, slice_size
 from .sums import sum_of_squares, widest_dtype
 
@@ -104,10 +104,11 @@ class StoredUpdate:
             return weight
         return torch.where(weight.to(rounded.dtype) == rounded, weight, rounded.to(self.dtype))
 
-    def moment(self, role: str) -> Tensor:
+    def moment(self, role: str, linear: bool = False) -> Tensor:
         stored = getattr(self.tensors, role)
         if self.tensors.scales is not None:
-            stored = decode(stored, self.tensors.scales[..., self._moments.index(role)], role)
+            scales = self.tensors.scales[..., self._moments.index(role)]
+            stored = decode_linear(stored, scales) if linear else decode(stored, scales, role)
         return stored.to(self.dtype)
 
     def store_weight(self, weight: Tensor) -> None:
@@ -142,10 +143,14 @@ class StoredUpdate:
             total = self._tracking.sums[self.entry.sums_row, column]
             self.store(total, total + sum_of_squares([x]))
 
-    def store_moment(self, role: str, moment: Tensor) -> None:
+    def store_moment(self, role: str, moment: Tensor, linear: bool = False) -> None:
         noise = self._noise.get(role)
         if self.tensors.scales is not None:
-            moment, scales = encode(moment, self.tensors.scales.ndim - 2, role, noise)
+            row_axes = self.tensors.scales.ndim - 2
+            if linear:
+                moment, scales = encode_linear(moment, row_axes, noise)
+            else:
+                moment, scales = encode(moment, row_axes, role, noise)
             self.store(self.tensors.scales[..., self._moments.index(role)], scales)
         self.store(getattr(self.tensors, role), moment, noise)
 

@@ -17,8 +17,9 @@ def build(variant: UpdateVariant) -> Callable[[int], None]:
     def update(job: MomentumJob, key: Vec, stored: Stored) -> None:
         grad = stored.gradient()
         gain = grad * job.grad_factor * (1.0 - job.momentum)
-        m = fma(stored.load("first_moment"), job.momentum, gain)
-        stored.store_moment("first_moment", m, stored.noise(key, grad, variant.stochastic)[1])
+        m = fma(stored.load("first_moment", linear=True), job.momentum, gain)
+        noise = stored.noise(key, grad, variant.stochastic)[1]
+        stored.store_moment("first_moment", m, noise, linear=True)
         stored.span("weight").store(where(job.nesterov != 0, fma(m, job.momentum, gain), m))
 
     return update_kernel(MomentumJob, variant, prepare, update)

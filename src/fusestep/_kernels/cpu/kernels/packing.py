@@ -3,8 +3,10 @@
 import functools
 
 from ...contract import FIRST_TOP, LEAST_FIRST_SCALE, QUIET_NAN, SECOND_TOP
+from ..simd.conversion import HALF_UP
 from ..simd.vector import F32, I32, Vec, call, fma, halves, maximum, minimum, where
 
+_BITS_OF_128 = 0x43000000
 _larger, _smaller = (functools.partial(call, name) for name in ("umax", "umin"))
 
 
@@ -45,3 +47,20 @@ def encode(x: Vec, noise: Vec, moment: str) -> tuple[Vec, Vec]:
     offset = scale << 23
     lifted = maximum(size.view(F32), fma(size.view(F32), 0.5, offset.view(F32)))
     return (lifted.view(I32) - offset + (noise << 4)) >> 20 | (bits >> 31) << 7, scale
+
+
+def decode_linear(code: Vec, scale: Vec) -> Vec:
+    size = (code & 0x7F).to(F32) * (scale << 23).view(F32)
+    return (size.view(I32) | (code >> 7) << 31).view(F32)
+
+
+def encode_linear(x: Vec, noise: Vec | None) -> tuple[Vec, Vec]:
+    bits = x.to(F32).view(I32)
+    size = _smaller(bits & 0x7FFFFFFF, QUIET_NAN)
+    # 127 is 2^6 times a mantissa of 63/64. Any larger mantissa carries into the exponent.
+    scale = _larger((_largest(size) + 0x1FFFF) >> 23, 7) - 6
+    per_unit = (((scale ^ 0xFF) - 1) << 23).view(F32)  # the exponent 254 - scale
+    # Added to 128, a count of units is left in the mantissa, with 16 bits after the point.
+    fixed_point = fma(size.view(F32), per_unit, 128.0).view(I32) - _BITS_OF_128
+    count = (fixed_point + (HALF_UP if noise is None else noise)) >> 16
+    return _smaller(count, 127) | (bits >> 31) << 7, scale

@@ -14,7 +14,7 @@ from ..simd.binding import inlined
 from ..simd.conversion import HALF_UP, PAIRABLE, lane_order, narrow, widen, working_type
 from ..simd.vector import F32, F64, I32, Vec, branch, fma, where
 from .common import claim_block, first_piece, job_reader, tensor_holding
-from .packing import decode, encode, join_weight
+from .packing import decode, decode_linear, encode, encode_linear, join_weight
 from .squares import SLOTS, Squares
 
 
@@ -64,10 +64,11 @@ class Stored:
         place = self.vector * len(self.moments) + self.moments.index(role)
         return element(torch.uint8, self.entry.scales, place)
 
-    def load(self, role: str) -> Vec:
+    def load(self, role: str, linear: bool = False) -> Vec:
         x = self.span(role).load()
         if self.dtypes.scales is not None and role in self.moments:
-            x = decode(x, self._scale(role).load(), role)
+            scale = self._scale(role).load()
+            x = decode_linear(x, scale) if linear else decode(x, scale, role)
         return x.to(self.real)
 
     def gradient(self) -> Vec:
@@ -92,9 +93,10 @@ class Stored:
         index = lane_order(self.lanes, self.paired) + (self.entry.first_element + self.i)
         return noise_bits(key, index, grad.to(F32).view(I32))
 
-    def store_moment(self, role: str, x: Vec, noise: Vec | None) -> None:
+    def store_moment(self, role: str, x: Vec, noise: Vec | None, linear: bool = False) -> None:
         if self.dtypes.scales is not None:
-            x, new_scale = encode(self.span(role).pad(x, 0.0), noise, role)
+            x = self.span(role).pad(x, 0.0)
+            x, new_scale = encode_linear(x, noise) if linear else encode(x, noise, role)
             self._scale(role).store(new_scale.shuffle([0]))
         self.span(role).store(x, noise)
 
