@@ -42,9 +42,11 @@ def loss(shape, dtype, dense=False, offset=0, **options):
     (result[0] if options.get("return_stats") else result).sum().backward()
 
 
-def scores(shape, dtype):
+def scores(shape, dtype, temperature=0.7):
     x = torch.zeros(shape, dtype=dtype, requires_grad=True)
-    result = fusestep.log_probs(x, torch.zeros(shape[0], dtype=torch.int64), temperature=0.7)
+    result = fusestep.log_probs(
+        x, torch.zeros(shape[0], dtype=torch.int64), temperature=temperature
+    )
     (result.log_prob + result.entropy).sum().backward()
 
 
@@ -159,6 +161,7 @@ WITHOUT_BUDGET = {
     "one row of one class": lambda: loss((1, 1), F32),
     "divergence, float64": lambda: divergence((16, 1000), F64, 0.5),
     "divergence, capped heads": divergence_of_capped_heads,
+    "scores, a temperature for each row": lambda: scores(LLAMA, BF16, torch.ones(LLAMA[0])),
     "log_prob": through_log_prob,
     "Adam, float64": lambda: step(F64, amsgrad=True, max_grad_norm=1.0),
     "Adam, 8-bit, tracked": lambda: tracked_steps(

@@ -95,7 +95,9 @@ def run_post_training(fence, dtype, shape, step):
     rows, last, real = x.shape[:-1], x.ndim - 1, working(dtype)
     upstream, intercept, slope, weight = (fence(torch.ones(rows, dtype=real)) for _ in range(4))
     pair, spec = LossInputs(x, teacher, None, weight), DivergenceSpec(0.3)
-    labelled = LossInputs(x, fence(torch.full(rows, shape[1] - 1))), LossSpec(last, "none")
+    target = fence(torch.full(rows, shape[1] - 1))
+    temperature = fence(torch.full(rows, 0.7, dtype=real))
+    labelled = LossInputs(x, target, temperature=temperature), LossSpec(last, "none")
 
     def run(backend):
         out, saved = backend.divergence_forward(pair, spec), backend.loss_forward(*labelled).saved

@@ -20,7 +20,7 @@ LAUNCH_SECONDS = {"torch": 5e-6, "upload": 5e-6, "triton": 30e-6}
 ONE_PROGRAMS_BYTES_A_SECOND = 12e9
 
 _ONE_PROGRAM_A_ROW = ("forward_kernel", "divergence_forward_kernel")
-_UPDATES = ("adam_kernel", "momentum_kernel", "descend_kernel", "squares_kernel")
+_UPDATES = ("adam_kernel", "momentum_kernel", "descend_kernel", "hold_kernel", "squares_kernel")
 _SPARSE = {"gather", "index", "index_put_", "_index_put_impl_", "nll_loss_forward"}
 _SPARSE |= {"scatter_", "scatter_add_"}
 
