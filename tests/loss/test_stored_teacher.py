@@ -157,3 +157,27 @@ def test_results_load_with_torchs_defaults():
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert list(map(type, loaded)) == [*map(type, results), TopK]
     torch.testing.assert_close(loaded, [*results, top_k], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("masked", [-1e9, -math.inf])
+@pytest.mark.parametrize("made", ["by subtraction", "in bfloat16"])
+def test_rounding_does_not_set_a_student_apart_from_itself_as_teacher(masked, made):
+    logits = torch.randn(200, 50) * 3 - 100
+    values, ids = logits.topk(20)
+    logits = torch.full_like(logits, masked).scatter(1, ids, values)
+    log_probs = values - values.logsumexp(-1, keepdim=True)
+    if made == "in bfloat16":
+        log_probs = log_probs.bfloat16().float()
+    losses = fusestep.divergence(logits, fusestep.TopK(ids, log_probs), reduction="none")
+    assert losses.max() < (1e-4 if made == "in bfloat16" else 1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_widened_values_keep_the_least_tail_of_their_16_bits(dtype):
+    log_probs, ids = (torch.randn(99, 50) * 9).log_softmax(-1).to(dtype).topk(20)
+    student = torch.randn(99, 50)
+    narrow, widened = (
+        fusestep.divergence(student, fusestep.TopK(ids, values), beta=1, reduction="none")
+        for values in (log_probs, log_probs.float())
+    )
+    torch.testing.assert_close(widened, narrow)

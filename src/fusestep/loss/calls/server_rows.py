@@ -45,8 +45,9 @@ def _read(value: Any, place: str, flat: list[Row]) -> tuple[int, ...]:
 
 def _entry(place: str, key: Any, value: Any) -> tuple[int, float]:
     """JSON has turned an id into text, and an object into a mapping."""
+    digits = key.removeprefix("token_id:") if isinstance(key, str) else ""
     try:
-        id_ = int(key) if isinstance(key, str) and key.isdecimal() else operator.index(key)
+        id_ = int(digits) if digits.isdecimal() else operator.index(key)
     except TypeError:
         raise TypeError(f"{place} has the key {key!r}: expected a token's id") from None
     number: Any = (

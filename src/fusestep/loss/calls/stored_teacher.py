@@ -17,6 +17,8 @@ from .class_lists import checked_classes, checked_list, first_places
 
 # Log-probabilities that were worked out in bfloat16 can sum to a few per cent over 1.
 MOST_MASS = 1.05
+# A softmax that subtracts a logsumexp of about 100 leaves its sum this many ULP from 1.
+_SOFTMAX_ULPS = 64
 _IDS = "the TopK's ids"
 _LOG_PROBS = "the TopK's log_probs"
 
@@ -84,6 +86,24 @@ def _tail(log_probs: Tensor, stored: torch.dtype) -> tuple[Tensor, Tensor]:
     )
     require(mass <= MOST_MASS, ValueError, "the sum of exp(log_probs)", mass, problem)
     entropy = torch.special.entr(log_probs.exp()).abs().sum(-1)
-    hidden = torch.finfo(working_dtype(stored)).eps + torch.finfo(stored).eps / 2 * entropy
+    ulp = torch.finfo(working_dtype(stored)).eps
+    hidden = ulp + _stored_precision(log_probs, stored) / 2 * entropy
     tail = -log_mass.expm1()
-    return torch.maximum(tail, hidden).log(), tail <= hidden
+    return torch.maximum(tail, hidden).log(), tail <= hidden + _SOFTMAX_ULPS * ulp
+
+
+def _stored_precision(log_probs: Tensor, stored: torch.dtype) -> Tensor | float:
+    """Of each row. Values that came through text, or were widened, still show their 16 bits."""
+    precision: Any = torch.finfo(stored).eps
+    if stored.itemsize == 2:
+        return precision
+    for dtype in (torch.float16, torch.bfloat16):
+        fits = _has_the_digits_of(log_probs, dtype).all(-1)
+        precision = torch.where(fits, log_probs.new_full((), torch.finfo(dtype).eps), precision)
+    return precision
+
+
+def _has_the_digits_of(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Not by a cast and back, which a compiler may drop."""
+    digits = torch.frexp(values).mantissa * (2 / torch.finfo(dtype).eps)
+    return digits == digits.round()

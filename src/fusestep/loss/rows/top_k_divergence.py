@@ -88,9 +88,11 @@ class TopKDivergence(Divergence):
     def _short_rows(self, tensors: TopKTensors, student: Tensor) -> DivergenceTensors:
         teacher = tensors.teacher.clone(memory_format=torch.contiguous_format)
         if tensors.tail_is_noise is not None:
-            # Otherwise a teacher and a student that mask the same classes would differ infinitely.
-            neither_has_one = tensors.tail_is_noise & (student[..., -1] == -math.inf)
-            teacher[..., -1].masked_fill_(neither_has_one, -math.inf)
+            # Rounding is no reason to raise the student's tail. Otherwise a teacher and a student
+            # that mask the same classes would differ without bound.
+            own_tail = student.detach().log_softmax(-1)[..., -1]
+            is_lower = tensors.tail_is_noise & (own_tail < teacher[..., -1])
+            teacher[..., -1] = own_tail.where(is_lower, teacher[..., -1])
         return DivergenceTensors(student, teacher, tensors.live)
 
     def _tail_softmax(self, tensors: TopKTensors, at_ids: Tensor) -> Tensor:
