@@ -6,7 +6,7 @@ Every supported torch has them all.
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -78,11 +78,19 @@ def hooks_packed_for(node: Any) -> list[bool]:
 def tensors_saved_by(node: Any) -> Iterator[Tensor]:
     """Those that an autograd node holds, saved or as a custom function's attributes.
 
-    No hook is run, so what one has packed into something else is left out.
+    No hook is run, so what one has packed into anything but a plain container is left out.
     """
     held = [each.data for each in _saved_by(node)]
     held += getattr(node, "__dict__", {}).values()
-    return (value for value in held if isinstance(value, Tensor))
+    return _tensors_in(held, depth=3)
+
+
+def _tensors_in(values: Iterable[Any], depth: int) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif depth and isinstance(value, tuple | list | dict):
+            yield from _tensors_in(value.values() if isinstance(value, dict) else value, depth - 1)
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
@@ -153,16 +161,31 @@ def flattened_by_fsdp(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
 
 
-def fsdp_reduction(param: Tensor) -> tuple[float | None, bool]:
-    """What FSDP2 was told to divide its gradient by, and whether it has an all-reduce hook."""
+def _fsdp_groups() -> Iterator[tuple[Any, Any]]:
+    """Each of FSDP2's modules, with each of its groups of parameters."""
     registry = importlib.import_module("torch.distributed._composable_state")._module_state_mapping
-    for reference in list(registry.values()):
+    for module, reference in list(registry.items()):
         state = reference()
         only_group = getattr(state, "__dict__", {}).get("_fsdp_param_group")  # torch 2.10
         for group in getattr(state, "_fsdp_param_groups", [only_group] if only_group else []):
-            settings = group.gradient_divide_factor, group._all_reduce_hook is not None
-            if any(settings) and any(each.sharded_param is param for each in group.fsdp_params):
-                return settings
+            yield module, group
+
+
+def fsdp_modules_of(params: set[Tensor]) -> list[Any]:
+    """Those that FSDP2 gathers any of these parameters for."""
+    return [
+        module
+        for module, group in (_fsdp_groups() if params else ())
+        if any(each.sharded_param in params for each in group.fsdp_params)
+    ]
+
+
+def fsdp_reduction(param: Tensor) -> tuple[float | None, bool]:
+    """What FSDP2 was told to divide its gradient by, and whether it has an all-reduce hook."""
+    for _, group in _fsdp_groups():
+        settings = group.gradient_divide_factor, group._all_reduce_hook is not None
+        if any(settings) and any(each.sharded_param is param for each in group.fsdp_params):
+            return settings
     return None, False
 
 

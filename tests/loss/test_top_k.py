@@ -25,7 +25,9 @@ def teacher_for(*shape, k=7):
 def hidden_by_rounding(log_probs, dtype):
     """The least tail, as the manual states it."""
     entropy = (log_probs.exp() * log_probs).nan_to_num().abs().sum().item()
-    return torch.finfo(working(dtype)).eps + torch.finfo(dtype).eps / 2 * entropy
+    narrow = (torch.bfloat16, torch.float16) if dtype.itemsize > 2 else ()
+    stored = next((each for each in narrow if log_probs.to(each).eq(log_probs).all()), dtype)
+    return torch.finfo(working(dtype)).eps + torch.finfo(stored).eps / 2 * entropy
 
 
 def exact(logits, teacher, beta=0.0, tail=True, temperature=1.0):

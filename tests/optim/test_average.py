@@ -162,3 +162,31 @@ def test_only_the_named_keys_are_decoded(monkeypatch):
     assert_same(optimizer.full_precision_state(param, "master"), {"master": everything["master"]})
     with pytest.raises(ValueError, match="has no 'ema'"):
         optimizer.full_precision_state(param, "ema")
+
+
+def averaged_layer():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    layer.weight.data.fill_(1)
+    optimizer = fusestep.Adam(layer.parameters(), lr=0.5, ema_decay=0.75)
+    layer.weight.grad = torch.ones(1, 1)
+    optimizer.step()
+    return layer, optimizer
+
+
+def test_autocast_does_not_keep_the_other_weights():
+    layer, optimizer = averaged_layer()
+    with torch.autocast("cpu"):
+        before = layer(torch.ones(1)).item()
+        with optimizer.ema_weights():
+            inside = layer(torch.ones(1)).item()
+            with pytest.raises(RuntimeError, match="inside ema_weights"):
+                copy.deepcopy((layer, optimizer))
+        assert (before, inside, layer(torch.ones(1)).item()) == (0.5, 0.875, 0.5)
+
+
+def test_a_parameter_without_a_gradient_loses_its_average_too():
+    layer, optimizer = averaged_layer()
+    optimizer.zero_grad()
+    optimizer.param_groups[0]["ema_decay"] = None
+    optimizer.step()
+    assert "ema" not in optimizer.state[layer.weight]

@@ -133,3 +133,18 @@ def test_groups_that_differ_in_their_rate_share_a_launch(backend, kernel_calls, 
         results.append(params)
     torch.testing.assert_close(*results)
     assert len(kernel_calls) == 3  # one for each decay, and one for the transposed parameter
+
+
+@pytest.mark.parametrize("zeroes_first", [False, True])
+def test_a_scalers_skip_is_reported_inside_the_block(zeroes_first):
+    weight = torch.nn.Parameter(torch.ones(4))
+    optimizer = fusestep.Adam([weight])
+    scaler = torch.amp.GradScaler("cpu")
+    with optimizer.reporting() as report:
+        for factor in (1.0, torch.inf):
+            scaler.scale((weight * factor).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if zeroes_first:
+                optimizer.zero_grad(set_to_none=False)
+            assert report.grad_norm.tolist() == [2 * factor]

@@ -323,3 +323,21 @@ def test_an_exception_midway_leaves_whole_steps_and_a_usable_optimizer():
     with warnings.catch_warnings(action="error"), optimizer.step_in_backward():
         second(first(torch.ones(4))).sum().backward()
     assert [optimizer.state[layer.weight]["step"] for layer in (first, second)] == [1, 2]
+
+
+def test_a_detached_weight_that_a_hook_has_packed_is_seen():
+    def first_moment(in_backward):
+        torch.manual_seed(0)
+        x, weight = (torch.nn.Parameter(torch.randn(rows, 1024) / 32) for rows in (4, 1024))
+        optimizer = fusestep.Adam([x, weight])
+        with torch.autograd.graph.save_on_cpu():
+            loss = ((x @ weight.data).tanh() @ weight).square().mean()
+        if in_backward:
+            with optimizer.step_in_backward():
+                loss.backward()
+        else:
+            loss.backward()
+            optimizer.step()
+        return optimizer.state[x]["exp_avg"]
+
+    assert torch.equal(first_moment(True), first_moment(False))

@@ -1,7 +1,7 @@
 """The state of `ema_decay`: a running average of each weight."""
 
+import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ EMA = "ema"
 
 
 def check_option(ema_decay: Any) -> None:
-    if ema_decay is not None and not (isinstance(ema_decay, Real) and ema_decay == 1):
-        require_number("ema_decay", ema_decay, 0, 1, "a number in [0, 1], or None")
+    if ema_decay is not None:
+        above_one = 1 + 1e-7 if isinstance(ema_decay, Tensor) else math.nextafter(1, 2)
+        require_number("ema_decay", ema_decay, 0, above_one, "a number in [0, 1], or None")
 
 
 def averaging_groups(groups: list[Group]) -> set[int]:
@@ -33,6 +34,15 @@ def having_one(members: Members, groups: list[Group], states: Mapping[Tensor, St
         if members.groups[row] in averaging and EMA in states.get(param, ())
     ]
     return members.take(rows)
+
+
+def drop_unwanted(groups: list[Group], states: Mapping[Tensor, State]) -> None:
+    """Or a parameter without a gradient would resume a stale average later."""
+    for group in groups:
+        if group.get("ema_decay") is None:
+            for param in group["params"]:
+                if param.grad is None and param in states:
+                    states[param].pop(EMA, None)
 
 
 def state_tensor(param_dtype: torch.dtype) -> StateTensor:

@@ -1,7 +1,6 @@
 """`optimizer.ema_weights()`: the parameters hold their averages for a while."""
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._dtensor import is_dtensor, local_part
-from .._torch import not_compiled
+from .._torch import fsdp_modules_of
 from . import average
 from .blocks import OpenBlocks
 from .members import Members
@@ -37,8 +36,8 @@ def holding_averages(
         if zero is not None:
             for param, rank in owners.items():
                 dist.broadcast(param.detach(), group=zero.process_group, group_src=rank)
-        if any(map(is_dtensor, changed)):
-            on_exit.enter_context(_gathering_anew())
+        _drop_copies(changed)
+        on_exit.callback(_drop_copies, changed)
         yield
 
 
@@ -61,25 +60,11 @@ def _owners(zero: Any, members: Members) -> dict[Tensor, int]:
     return {everyone[position]: rank for rank, share in enumerate(shares) for position in share}
 
 
-@contextmanager
-def _gathering_anew() -> Iterator[None]:
-    """FSDP2 keeps some modules gathered after a forward with no backward, as it does the root.
+def _drop_copies(params: Iterable[Tensor]) -> None:
+    """Autocast keeps its casts, and FSDP2 keeps some modules gathered, as it does the root.
 
-    Such a module would miss the averages on the way in, and train on them afterwards. So each
-    one that is called lets go of its gathered copies first, and again at the end.
+    Those would miss the averages on the way in, and train on them afterwards.
     """
-    sharded_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    called: set[Any] = set()
-
-    @not_compiled
-    def reshard_once(module: Any, _: Any) -> None:
-        if isinstance(module, sharded_module) and module not in called:
-            called.add(module)
-            module.reshard()
-
-    try:
-        with torch.nn.modules.module.register_module_forward_pre_hook(reshard_once):
-            yield
-    finally:
-        for module in called:
-            module.reshard()
+    torch.clear_autocast_cache()
+    for module in fsdp_modules_of(set(filter(is_dtensor, params))):
+        module.reshard()

@@ -92,6 +92,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         self._blocks = OpenBlocks()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._blocks.require_own_weights("a copy or a pickle of the optimizer")
         return {**super().__getstate__(), "_unscales": self._unscales, "_last": tuple(self._last)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -116,8 +117,22 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
     def _scaler_may_skip(self) -> None:
         norm = torch.tensor(math.inf) if norm_limits(self.param_groups).names() else None
         self._last = StepDecision(None, torch.tensor(True), norm)  # a step would replace it
+        if (reporter := self._blocks.reporter) is not None:
+            members = self._members().with_gradients()
+            reporter.expect_skip(partial(self._report_skip, reporter, members))
+
+    @torch.no_grad()
+    def _report_skip(self, reporter: Reporter, members: Members) -> None:
+        """The scaler has unscaled these gradients, and skipped."""
+        work = self._checked_work(members)
+        reporter.watch(work)
+        reporter.measure_if_skipped(work, self._last.skip)
+        reporter.finish(None)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
         if self._blocks.reporter is not None:
-            self._blocks.reporter.offered_to_scaler = self._members().with_gradients()
+            self._blocks.reporter.settle()
+        super().zero_grad(set_to_none)
 
     def _check_group(self, group: Group, *, new: bool = False) -> None:
         self._check_options(group, new=new)
@@ -168,6 +183,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         if follows_backward and not moving.params:
             return  # A trainer calls `step` after `step_in_backward` has taken that step.
         work = self._checked_work(moving)
+        if len(moving.params) < len(members.params):
+            average.drop_unwanted(self.param_groups, self.state)
         resting = self._resting_work(members)
         self._last = decision = self._decide(work)
         if blocks.reporter is not None:
@@ -265,13 +282,9 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         self._blocks.reporter = reporter = Reporter()
         try:
             yield reporter.report
-            if reporter.offered_to_scaler is not None:  # It has unscaled them, and skipped.
-                with torch.no_grad():
-                    work = self._checked_work(reporter.offered_to_scaler)
-                    reporter.watch(work)
-                    reporter.measure_if_skipped(work, self._last.skip)
-                    reporter.finish(None)
+            reporter.settle()
         finally:
+            reporter.forget()
             self._blocks.reporter = None
 
     @not_compiled
@@ -443,6 +456,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
+        self.defaults.update(norm_limits(self.param_groups)._asdict())  # for a group added later
 
     @not_compiled
     def load_distributed(self, model: torch.nn.Module, source: Any, key: str = "optimizer") -> None:

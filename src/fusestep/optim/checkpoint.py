@@ -65,6 +65,7 @@ def _read_group(index: int, saved: Group, live: Group) -> Group:
             f"group {index} of the checkpoint has {len(saved['params'])} parameters: "
             f"expected the optimizer's {len(live['params'])}"
         )
-    if is_keyed_by_name(saved):  # torch has put its keys in our order, but not its "param_names"
+    # Our names are those of the model as it is now. With keys, torch leaves the saved out of order.
+    if "param_names" in live or is_keyed_by_name(saved):
         saved = {key: value for key, value in saved.items() if key != "param_names"}
     return {**live, **saved, "params": live["params"], VERSION_KEY: FORMAT_VERSION}

@@ -48,7 +48,8 @@ def read_distributed(
     groups = _own_groups(checkpoint["param_groups"], params)
     _put_rates_back(groups, params)
     checkpoint["param_groups"] = groups
-    return checkpoint, regrouped(live_groups, live_names, [group["params"] for group in groups])
+    saved_names = [group["params"] for group in groups]
+    return checkpoint, regrouped(live_groups, live_names, groups, saved_names)
 
 
 def _paths_under(key: str, all_paths: Mapping[str, Path]) -> dict[str, Path]:

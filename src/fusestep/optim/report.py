@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,27 +13,45 @@ from .._kernels.contract import COLUMN, WEIGHT_ROLES, Sums, Tracking
 from .._kernels.reference.sums import widest_dtype
 from .._kernels.updates.launches import launches, tracked, with_tensors
 from .clipping import Sharding, sharding_of, summed_over_ranks
-from .members import Members
 from .work import Work
 
 
-@dataclass(eq=False)
 class Report:
     """What a step did to each parameter that had a gradient. Printed, it is a table.
 
     The norms are tensors on the device, with an element for each name.
-
-    Attributes:
-        names: In the optimizer's order. They are positions, if it was given no names.
-        grad_norm: Of the gradient, unscaled and before clipping.
-        update_norm: Of the change in the master, decay included. It is 0 after a skipped step.
-        weight_norm: Of the master, after the step.
     """
 
-    names: list[str] = field(default_factory=list)
-    grad_norm: Tensor = field(default_factory=lambda: torch.zeros(0))
-    update_norm: Tensor = field(default_factory=lambda: torch.zeros(0))
-    weight_norm: Tensor = field(default_factory=lambda: torch.zeros(0))
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._norms = torch.zeros(len(Sums._fields), 0)
+        # An optimizer learns that a scaler has skipped its step only by not being called.
+        self._unreported_skip: Callable[[], None] | None = None
+
+    def _settled(self) -> "Report":
+        if self._unreported_skip is not None:
+            self._unreported_skip()
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """In the optimizer's order. They are positions, if it was given no names."""
+        return self._settled()._names
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """Of the gradient, unscaled and before clipping."""
+        return self._settled()._norms[0]
+
+    @property
+    def update_norm(self) -> Tensor:
+        """Of the change in the master, decay included. It is 0 after a skipped step."""
+        return self._settled()._norms[1]
+
+    @property
+    def weight_norm(self) -> Tensor:
+        """Of the master, after the step."""
+        return self._settled()._norms[2]
 
     def __str__(self) -> str:
         norms = torch.stack([self.grad_norm, self.update_norm, self.weight_norm], 1).tolist()
@@ -64,8 +82,14 @@ class Reporter:
 
     def __init__(self) -> None:
         self.report = Report()
-        self.offered_to_scaler: Members | None = None  # until the step that it allows
         self._entries: list[_Entry] = []
+
+    def expect_skip(self, measure: Callable[[], None]) -> None:
+        """`measure` is called when the report is needed, unless a step comes first."""
+        self.report._unreported_skip = measure
+
+    def settle(self) -> None:
+        self.report._settled()
 
     def watch(self, work: Work) -> None:
         """Have the kernels take the sums of this work."""
@@ -98,22 +122,21 @@ class Reporter:
     def forget(self) -> None:
         """What an unfinished step has left."""
         self._entries = []
-        self.offered_to_scaler = None
+        self.report._unreported_skip = None
 
     def finish(self, loss_scale: Tensor | None) -> None:
         entries = sorted(self._entries, key=lambda entry: entry.position)
         self.forget()
         report = self.report
-        report.names = [entry.name for entry in entries]
+        report._names = [entry.name for entry in entries]
         if not entries:
-            report.grad_norm, report.update_norm, report.weight_norm = torch.zeros(3, 0)
+            report._norms = torch.zeros(len(Sums._fields), 0)
             return
         norms = _global_sums(entries).T.sqrt()
         if loss_scale is not None:
             norms[Sums().grad] /= loss_scale.reshape(()).to(norms)
         is_wide = any(entry.dtype is torch.float64 for entry in entries)
-        norms = norms.to(norms.dtype if is_wide else torch.float32).contiguous()
-        report.grad_norm, report.update_norm, report.weight_norm = norms
+        report._norms = norms.to(norms.dtype if is_wide else torch.float32).contiguous()
 
 
 def _global_sums(entries: list[_Entry]) -> Tensor:
