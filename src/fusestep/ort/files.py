@@ -27,7 +27,7 @@ def refuse_ort_format(name: str, start: bytes) -> None:
 
 def load_model(model: Any, name: str) -> Any:
     """From an `onnx.ModelProto`, its bytes, or a path."""
-    require_extra("onnx", "running an ONNX graph", "onnx")
+    require_extra("onnx", "running an ONNX graph", "onnx", "onnxruntime")
     import onnx
     from google.protobuf.message import DecodeError
 

@@ -1,28 +1,20 @@
-"""Our operators as nodes of onnx's ReferenceEvaluator."""
+"""Our operators as the nodes of a graph."""
 
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx.reference.op_run import OpRun
+import torch
 from torch import Tensor
 
 from ..loss.calls.arguments import check_reduction
 from .arrays import as_numpy, as_tensor, require_writable
 from .files import ArtifactError
 from .operators import Operator
-
-UNWANTED = "fusestep.unwanted"
-_FLOATS = {"float16", "bfloat16", "float32", "float64"}
-
-
-class _LeftToOnnx(Exception):
-    pass
 
 
 class _Run:
@@ -51,47 +43,39 @@ def all_or_nothing(state: list[np.ndarray], undoes: bool) -> Iterator[None]:
         _current.reset(token)
 
 
-def _keyword(attribute: str) -> str:
-    return "lambda_" if attribute == "lambda" else attribute
+def _attribute(attribute: onnx.AttributeProto) -> tuple[str, Any]:
+    value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == attribute.STRING:
+        value = value.decode()
+    elif attribute.type == attribute.STRINGS:
+        value = [text.decode() for text in value]
+    return "lambda_" if attribute.name == "lambda" else attribute.name, value
 
 
 def _is_floating(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in _FLOATS
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
-class HostedNode(OpRun):
-    """Runs one of the table's operators. `standard` makes onnx's own node, if it has one."""
+class HostedNode:
+    """Runs one of the table's operators."""
 
-    op_schema = None  # the defaults are those of the operator's signature
-
-    def __init__(
-        self,
-        node: onnx.NodeProto,
-        run_params: dict[str, Any],
-        operator: Operator,
-        standard: Callable[..., OpRun] | None,
-    ) -> None:
-        super().__init__(node, run_params)
-        self._operator, self._standard = operator, standard
+    def __init__(self, node: onnx.NodeProto, operator: Operator, opset: int) -> None:
+        self.opset = opset
+        self.generator: torch.Generator | None = None
+        self._inputs = list(node.input)
+        self._outputs = list(node.output)
+        self._operator = operator
+        self._attributes = dict(map(_attribute, node.attribute))
         self._label = f"{node.op_type} node {node.name or node.output[0]!r}"
-        self.opset, self.generator = run_params["opsets"].get("", 0), None
         try:
-            attributes = {_keyword(attribute.name): None for attribute in node.attribute}
-            inspect.signature(operator.run).bind(self, *node.input, **attributes)
-            reduction = getattr(self, "reduction", None)
-            if operator.reductions and isinstance(reduction, str):
-                check_reduction(reduction, operator.reductions)
+            inspect.signature(operator.run).bind(self, *node.input, **self._attributes)
+            if operator.reductions and "reduction" in self._attributes:
+                check_reduction(self._attributes["reduction"], operator.reductions)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self._label}: {error}") from None
 
-    @functools.cached_property
-    def _onnxs_own(self) -> OpRun:
-        """Made late, since it refuses some attributes that ours takes."""
-        assert self._standard is not None
-        return self._standard(self.onnx_node, self.run_params)
-
     def wants(self, output: int) -> bool:
-        return output < len(self.output) and self.output[output] != UNWANTED
+        return output < len(self._outputs) and self._outputs[output] != ""
 
     def reuse(self, array: np.ndarray) -> np.ndarray:
         is_state = id(array) in _current.get().state
@@ -104,37 +88,36 @@ class HostedNode(OpRun):
             originals[id(array)] = (array, array.copy())
         return array
 
-    def run(self, *inputs: Any, **options: Any) -> Any:
+    def run(self, values: dict[str, Any], wanted: Sequence[str]) -> dict[str, Any]:
+        inputs = [values[name] if name else None for name in self._inputs]
         try:
-            if self._standard is None or any(map(_is_floating, inputs)):
-                with suppress(_LeftToOnnx):
-                    return super().run(*inputs, **options)
-            return self._onnxs_own.run(*inputs, **options)
+            if self._operator.on_numpy:
+                outputs = self._operator.run(self, *inputs, **self._attributes)
+            else:
+                outputs = self._on_torch(inputs)
+            if len(outputs) < len(self._outputs):
+                raise ValueError(
+                    f"{len(self._outputs)} outputs are named: expected {len(outputs)} at most"
+                )
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
-            cause = error.__cause__ or error  # OpRun hides a TypeError behind a vaguer one
-            if type(cause) is RuntimeError:  # torch's, for shapes that do not fit
-                cause = ArtifactError(cause)
+            # torch's RuntimeError is for shapes that do not fit.
+            cause = ArtifactError(error) if type(error) is RuntimeError else error
             cause.add_note(f"in {self._label}")
             raise cause from None
+        results = zip(self._outputs, outputs, strict=False)
+        return {name: np.asarray(x) if isinstance(x, np.generic) else x for name, x in results}
 
-    def _run(self, *inputs: Any, **attributes: Any) -> tuple[Any, ...]:
-        keywords = {
-            _keyword(name): value.item() if isinstance(value, np.generic) else value
-            for name, value in attributes.items()
-        }
-        outputs = self._outputs(inputs, keywords)
-        if len(outputs) < len(self.output):
-            raise ValueError(
-                f"{len(self.output)} outputs are named: expected {len(outputs)} at most"
-            )
-        return tuple(outputs[i] if self.wants(i) else np.empty(0) for i in range(len(self.output)))
-
-    def _outputs(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Sequence[Any]:
-        if self._operator.on_numpy:
-            return self._operator.run(self, *inputs, **keywords)
-        tensors = (None if array is None else as_tensor("an input", array) for array in inputs)
-        found = self._operator.run(self, *tensors, **keywords)
-        if found is NotImplemented:
-            raise _LeftToOnnx
-        found = [found] if isinstance(found, Tensor) else found
-        return [None if tensor is None else as_numpy(tensor) for tensor in found]
+    def _on_torch(self, inputs: list[Any]) -> list[Any]:
+        """16-bit values are widened, so that no sum or square of them overflows or loses terms."""
+        given = [as_tensor("an input", x) if isinstance(x, np.ndarray) else x for x in inputs]
+        like = self._operator.like
+        widens = like is not None and any(_is_floating(x) and x.itemsize == 2 for x in given)
+        wide = [x.float() if widens and _is_floating(x) and x.itemsize == 2 else x for x in given]
+        found = self._operator.run(self, *wide, **self._attributes)
+        outputs = [found] if isinstance(found, Tensor) else list(found)
+        if widens:
+            sources = like or [list(map(_is_floating, given)).index(True)] * len(outputs)
+            for place, source in enumerate(sources):
+                if source is not None and _is_floating(outputs[place]):
+                    outputs[place] = outputs[place].to(given[source].dtype)
+        return [as_numpy(x) if isinstance(x, Tensor) else x for x in outputs]

@@ -11,7 +11,7 @@ from .files import PathLike, load_model, replacing
 
 
 class Session:
-    """Runs a model on onnx's ReferenceEvaluator, with the training operators on fusestep's kernels.
+    """Runs a model: its training operators on fusestep's kernels, and the rest on onnxruntime.
 
     An initializer that an operator updates is state: it carries from one run to the next. Feeds
     stay intact, but for those given to AdamWOptimizer, SGDOptimizerV2 or InPlaceAccumulatorV2.
@@ -33,12 +33,11 @@ class Session:
 
     def __init__(self, model: Any) -> None:
         model = load_model(model, "model")
-        from .evaluator import Evaluator
+        from .program import load
 
         self._model = copy.deepcopy(model)
-        self._evaluator = Evaluator(model)
-        self._state = self._evaluator.rt_inits_
-        self._state.update({name: np.array(value) for name, value in self._state.items()})
+        self._program = load(model)
+        self._state = self._program.initializers
         self._lock = threading.Lock()
 
     @property
@@ -53,9 +52,9 @@ class Session:
         A run that fails leaves the state and the feeds as they were.
         """
         self._check_outputs(output_names or ())
-        names, feeds = output_names or self._evaluator.output_names, self._checked_feeds(feeds)
+        names, feeds = output_names or self._program.output_names, self._checked_feeds(feeds)
         with self._lock:
-            return self._evaluator.run_once(names, feeds, list(self._state.values()))
+            return self._program.run_once(names, feeds, list(self._state.values()))
 
     def save(self, path: PathLike) -> None:
         """Write the model with its present state. A new Session on the file carries on from it."""
@@ -77,7 +76,7 @@ class Session:
             raise ValueError(f"the graph has no value {sorted(unknown)}: its outputs are {outputs}")
 
     def _checked_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        from .evaluator import checked_feed
+        from .program import checked_feed
 
         inputs = {value.name: value.type for value in self._model.graph.input}
         if unknown := feeds.keys() - inputs.keys():

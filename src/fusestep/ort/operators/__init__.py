@@ -6,13 +6,15 @@ from . import (  # noqa: F401
     indexing,
     layers,
     losses,
+    noise,
     optimizers,
     recurrent,
     resizing,
-    selection,
+    sequences,
     windows,
 )
 from .links import link_gradients
-from .registry import OPERATORS, Operator
+from .registry import OPERATORS, STAND_INS, Operator
+from .stand_ins import CHECKED_IN_ONNX
 
-__all__ = ["OPERATORS", "Operator", "link_gradients"]
+__all__ = ["CHECKED_IN_ONNX", "OPERATORS", "STAND_INS", "Operator", "link_gradients"]

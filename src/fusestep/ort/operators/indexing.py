@@ -1,4 +1,4 @@
-"""Operators that only move elements, and those that work out shapes."""
+"""The gradients of indexing, and the operators that work out shapes for gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +8,6 @@ import torch
 from torch import Tensor
 
 from .registry import ONNX, Node, Outputs, operator
-
-
-@operator("Expand", ONNX)
-def _expand(node: Node, x: Tensor, shape: Tensor) -> Any:
-    return x.expand(torch.broadcast_shapes(x.shape, shape.tolist())).contiguous()
-
-
-@operator("Reshape", ONNX)
-def _reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Any:
-    sizes = enumerate(shape.tolist())
-    return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in sizes])
 
 
 def _from_the_start(indices: Tensor, size: int) -> Tensor:
@@ -64,13 +53,6 @@ def _slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any)
     return slices
 
 
-@operator("Slice", ONNX, on_numpy=True)
-def _slice(
-    node: Node, x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None
-) -> Outputs:
-    return (x[tuple(_slices(x.shape, starts, ends, axes, steps))],)
-
-
 @operator("SliceGrad", on_numpy=True)
 def _slice_grad(
     node: Node,
@@ -92,27 +74,12 @@ def _summed_where(node: Node, condition: Tensor, x: Tensor, y: Tensor, shape: Te
     return torch.where(condition, x, y).sum_to_size(shape.tolist())
 
 
-@operator("Squeeze", ONNX, on_numpy=True)
-def _squeeze(node: Node, x: np.ndarray, axes: Any = None) -> Outputs:
-    return (np.squeeze(x, None if axes is None else tuple(np.ravel(axes))),)
-
-
-@operator("Unsqueeze", ONNX, on_numpy=True)
-def _unsqueeze(node: Node, x: np.ndarray, axes: Any) -> Outputs:
-    return (np.expand_dims(x, tuple(np.ravel(axes))),)
-
-
-@operator("Trilu")
-def _triangle(node: Node, x: Tensor, k: Any = None, *, upper: int = 1) -> Any:
-    return (torch.triu if upper else torch.tril)(x, 0 if k is None else k.item())
-
-
-@operator("ConcatTraining")
+@operator("ConcatTraining", like=None)
 def _concat(node: Node, *inputs: Tensor, axis: int) -> Any:
     return torch.cat(inputs, axis), torch.tensor([part.shape[axis] for part in inputs])
 
 
-@operator("SplitTraining")
+@operator("SplitTraining", like=None)
 def _split(node: Node, input: Tensor, split: Tensor, *, axis: int = 0) -> Any:
     return [part.clone() for part in input.split(split.tolist(), axis)]
 

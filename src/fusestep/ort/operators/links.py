@@ -18,8 +18,6 @@ _LINKS = {
     # A pooling gradient's inputs do not tell its shape.
     "MaxPoolGrad": _Link("MaxPool", output=1, suffix="", input=1, inputs=2, borrowed=(0,)),
     "AveragePoolGrad": _Link("AveragePool", 0, suffix="_grad", input=0, inputs=1, borrowed=(0,)),
-    # This one runs the layer again, for which it needs the bias and the peepholes.
-    "LSTMGrad": _Link("LSTMTraining", output=4, suffix="", input=8, inputs=12, borrowed=(3, 7)),
 }
 
 
@@ -27,10 +25,19 @@ def _name_at(names: Sequence[str], index: int) -> str:
     return names[index] if index < len(names) else ""
 
 
-def link_gradients(nodes: MutableSequence[Any]) -> None:
+def link_gradients(nodes: MutableSequence[Any], opset: int) -> None:
+    drop_idle_statistics(nodes, opset)
     _borrow_inputs(nodes)
     _mend_scatters(nodes)
     _mend_wheres(nodes)
+
+
+def drop_idle_statistics(nodes: Sequence[Any], opset: int) -> None:
+    """1.19.2 leaves them among a batch norm's outputs in evaluation, which no runtime takes."""
+    for node in nodes:
+        is_training = any(a.name == "training_mode" and a.i for a in node.attribute)
+        if node.op_type == "BatchNormalization" and opset >= 14 and not is_training:
+            del node.output[1:]
 
 
 def _mend_scatters(nodes: Sequence[Any]) -> None:

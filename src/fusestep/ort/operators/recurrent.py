@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .registry import ONNX, Node, operator, pulled_back
+from .registry import Node, Tape, operator, stand_in
 
 _ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_TORCHS_GATES = {torch.lstm: [0, 2, 3, 1], torch.gru: [1, 0, 2]}  # Where each is among ONNX's.
 
 
 class _Direction(NamedTuple):
@@ -82,8 +83,26 @@ def _through_time(
     return [torch.stack(outputs[::-1] if backwards else outputs), *states]
 
 
+def _fused(
+    layer: Any, X: Tensor, W: Tensor, R: Tensor, B: Tensor, initial: Sequence[Any]
+) -> list[Tensor]:
+    """One of torch's layers, which runs forwards or both ways."""
+    gates = torch.tensor(_TORCHS_GATES[layer])
+    weights = [
+        part.unflatten(0, (len(gates), -1)).index_select(0, gates).flatten(0, 1)
+        for way in range(len(W))
+        for part in (W[way], R[way], *B[way].chunk(2))
+    ]
+    zeros = X.new_zeros(len(W), X.shape[1], R.shape[2])
+    states = [zeros if state is None else state for state in initial]
+    start = states if layer is torch.lstm else states[0]
+    outputs, *last = layer(X, start, weights, True, 1, 0.0, True, len(W) == 2, False)
+    return [outputs.unflatten(2, (len(W), -1)).transpose(1, 2), *last]
+
+
 def _layer(
     cell: Cell,
+    torchs_layer: Any,
     usual_activations: list[str],
     X: Tensor,
     W: Tensor,
@@ -104,6 +123,10 @@ def _layer(
     if unsupported:
         raise ValueError(f"fusestep cannot run a recurrent layer with {', '.join(unsupported)}")
     B = W.new_zeros(len(W), 2 * W.shape[1]) if B is None else B
+    is_usual = names == usual_activations * len(W) and clip is None and peepholes is None
+    are_whole = lengths is None or bool((lengths == len(X)).all())
+    if torchs_layer and is_usual and are_whole and direction != "reverse":
+        return _fused(torchs_layer, X, W, R, B, initial)
     zeros, count, results = X.new_zeros(X.shape[1], R.shape[2]), len(usual_activations), []
     for index, backwards in enumerate(_BACKWARDS[direction]):
         input_bias, hidden_bias = B[index].chunk(2)
@@ -120,7 +143,7 @@ def _layer(
     return [torch.stack(ways, -3) for ways in zip(*results, strict=True)]
 
 
-@operator("RNN", ONNX)
+@stand_in("RNN")
 def _rnn(
     node: Node,
     X: Tensor,
@@ -131,10 +154,10 @@ def _rnn(
     initial_h: Any = None,
     **options: Any,
 ) -> Any:
-    return _layer(_rnn_cell, ["tanh"], X, W, R, B, lengths, [initial_h], **options)
+    return _layer(_rnn_cell, None, ["tanh"], X, W, R, B, lengths, [initial_h], **options)
 
 
-@operator("GRU", ONNX)
+@stand_in("GRU")
 def _gru(
     node: Node,
     X: Tensor,
@@ -148,10 +171,11 @@ def _gru(
     **options: Any,
 ) -> Any:
     cell = partial(_gru_cell, linear_before_reset)
-    return _layer(cell, ["sigmoid", "tanh"], X, W, R, B, lengths, [initial_h], **options)
+    fused = torch.gru if linear_before_reset else None
+    return _layer(cell, fused, ["sigmoid", "tanh"], X, W, R, B, lengths, [initial_h], **options)
 
 
-@operator("LSTM", ONNX)
+@stand_in("LSTM")
 def _lstm(
     node: Node,
     X: Tensor,
@@ -165,39 +189,41 @@ def _lstm(
     **options: Any,
 ) -> Any:
     usual = ["sigmoid", "tanh", "tanh"]
-    return _layer(_lstm_cell, usual, X, W, R, B, lengths, [initial_h, initial_c], P, **options)
+    initial = [initial_h, initial_c]
+    return _layer(_lstm_cell, torch.lstm, usual, X, W, R, B, lengths, initial, P, **options)
 
 
-# ONNX Runtime's training versions also give their gates, which only their gradients read. Ours run
-# the layer again, so those outputs are empty.
+# ONNX Runtime's training versions also give their gates, which only their gradients read. In the
+# gates' place ours give autograd's record of the run.
+
+
+def _recorded(layer: Any, count: int, node: Node, inputs: Sequence[Any], options: Any) -> Tape:
+    """The layer has `count` inputs. The lengths are the only one without a gradient."""
+    X, W, R, B, lengths, *others = (*inputs, *[None] * (count - len(inputs)))
+
+    def forward(X: Tensor, W: Tensor, R: Tensor, B: Any, *others: Any) -> Any:
+        return layer(node, X, W, R, B, lengths, *others, **options)
+
+    return Tape(forward, [X, W, R, B, *others])
+
+
+def _gradients(tape: Any, upstreams: Sequence[Any]) -> Any:
+    if not isinstance(tape, Tape):
+        raise ValueError("it needs the gates of its forward node, in the same graph")
+    return tape.gradients(upstreams)
 
 
 @operator("GRUTraining")
-def _gru_training(node: Node, X: Tensor, *others: Any, **options: Any) -> Any:
-    return *_gru(node, X, *others, **options), X.new_empty(0)
+def _gru_training(node: Node, *inputs: Any, **options: Any) -> Any:
+    tape = _recorded(_gru, 6, node, inputs, options)
+    return *tape.outputs, tape
 
 
 @operator("LSTMTraining")
-def _lstm_training(node: Node, X: Tensor, *others: Any, **options: Any) -> Any:
-    return *_lstm(node, X, *others, **options), X.new_empty(0), X.new_empty(0)
+def _lstm_training(node: Node, *inputs: Any, **options: Any) -> Any:
+    tape = _recorded(_lstm, 8, node, inputs, options)
+    return *tape.outputs, inputs[0].new_empty(0), tape
 
 
-@operator("GRUGrad")
-def _gru_grad(node: Node, *inputs: Any, **options: Any) -> Any:
-    X, W, R, B, lengths, initial_h, _outputs, _gates, *upstreams = inputs
-
-    def forward(X: Tensor, W: Tensor, R: Tensor, B: Any, initial_h: Any) -> Any:
-        return _gru(node, X, W, R, B, lengths, initial_h, **options)
-
-    return pulled_back(forward, [X, W, R, B, initial_h], upstreams)
-
-
-@operator("LSTMGrad")
-def _lstm_grad(node: Node, *inputs: Any, **options: Any) -> Any:
-    """Its last two inputs are the forward node's: see `links.py`."""
-    X, W, R, lengths, initial_h, initial_c, _outputs, _cells, _gates, *upstreams, B, P = inputs
-
-    def forward(X: Tensor, W: Tensor, R: Tensor, B: Any, *states_and_peepholes: Any) -> Any:
-        return _lstm(node, X, W, R, B, lengths, *states_and_peepholes, **options)
-
-    return pulled_back(forward, [X, W, R, B, initial_h, initial_c, P], upstreams)
+operator("GRUGrad")(lambda node, *inputs, **unused: _gradients(inputs[7], inputs[8:]))
+operator("LSTMGrad")(lambda node, *inputs, **unused: _gradients(inputs[8], inputs[9:]))

@@ -10,6 +10,7 @@ from ..arrays import as_numpy, as_scalar, as_tensor
 
 ONNX, MICROSOFT = "", "com.microsoft"
 _ONNX_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64, 16: torch.bfloat16}
+TORCH_DTYPES = _ONNX_FLOATS | {2: torch.uint8, 6: torch.int32, 7: torch.int64, 9: torch.bool}
 Outputs = tuple[Any, ...]
 
 
@@ -29,34 +30,35 @@ class Node(Protocol):
 
 
 class Operator(NamedTuple):
-    """`run` takes the node, then the inputs by position and the attributes by keyword.
-
-    It works on tensors, and gives one or several; or, if `on_numpy`, gives a tuple of arrays.
-
-    A standard operator is here because onnx's own version is wrong or slow. That one still serves
-    when no input is floating-point, as for shapes, and when `run` gives NotImplemented.
-    """
+    """`run` takes the node, then the inputs by position and the attributes by keyword."""
 
     run: Callable[..., Any]
-    on_numpy: bool
-    reductions: tuple[str, ...] | None  # the values that its attribute may have
+    # It gives a tuple of arrays, and may update its inputs. Or else it gives new tensors.
+    on_numpy: bool = False
+    reductions: tuple[str, ...] | None = None  # the values that its attribute may have
+    # 16-bit tensors reach it as float32, unless this is None. Each output is rounded to the dtype
+    # of the input at this place, by default the first floating one's. None leaves an output wide.
+    like: Sequence[int | None] | None = ()
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}
+STAND_INS: dict[str, Operator] = {}  # for dtypes in which onnxruntime has no kernel
 
 
-def operator(
-    name: str,
-    domain: str = MICROSOFT,
-    *,
-    on_numpy: bool = False,
-    reductions: tuple[str, ...] | None = None,
-) -> Callable[[Any], Any]:
+def _adding_to(table: Any, key: Any, options: Any) -> Callable[[Any], Any]:
     def register(run: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS[domain, name] = Operator(run, on_numpy, reductions)
+        table[key] = Operator(run, **options)
         return run
 
     return register
+
+
+def operator(name: str, domain: str = MICROSOFT, **options: Any) -> Callable[[Any], Any]:
+    return _adding_to(OPERATORS, (domain, name), options)
+
+
+def stand_in(name: str, **options: Any) -> Callable[[Any], Any]:
+    return _adding_to(STAND_INS, name, options)
 
 
 def is_set(name: str, signal: ndarray | None, default: bool) -> bool:
@@ -76,14 +78,18 @@ def require_shape(name: str, array: Any, like: Any) -> None:
         raise ValueError(f"{name} has shape {list(array.shape)}: expected {list(like.shape)}")
 
 
-def pulled_back(
-    forward: Callable[..., Any], inputs: Sequence[Any], upstreams: Sequence[Any]
-) -> list[Any]:
-    """The gradients of `forward`'s inputs, by running it again. None stands for what is absent."""
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [None if x is None else x.clone().requires_grad_() for x in inputs]
-        outputs = forward(*leaves)
-        pairs = zip([outputs] if torch.is_tensor(outputs) else outputs, upstreams, strict=False)
+class Tape:
+    """A run of `forward` that can be differentiated. None stands for what is absent."""
+
+    def __init__(self, forward: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            self._leaves = [None if x is None else x.clone().requires_grad_() for x in inputs]
+            outputs = forward(*self._leaves)
+        self._outputs = [outputs] if torch.is_tensor(outputs) else outputs
+        self.outputs = [output.detach() for output in self._outputs]
+
+    def gradients(self, upstreams: Sequence[Any]) -> list[Any]:
+        pairs = zip(self._outputs, upstreams, strict=False)
         used, given = zip(*((y, dY) for y, dY in pairs if dY is not None), strict=True)
         torch.autograd.backward(used, given)
-    return [None if leaf is None else leaf.grad for leaf in leaves]
+        return [None if leaf is None else leaf.grad for leaf in self._leaves]

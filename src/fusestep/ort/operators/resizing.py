@@ -1,12 +1,11 @@
-"""Resize and its gradient, and GridSample."""
+"""Resize and its gradient."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .registry import ONNX, Node, operator, pulled_back
+from .registry import Node, Tape, operator, stand_in
 
 _ROUNDINGS = {
     "round_prefer_floor": lambda x: (x - 0.5).ceil(),
@@ -16,7 +15,7 @@ _ROUNDINGS = {
 }
 
 
-def _places(rule: str, old: int, new: int, scale: Tensor) -> Tensor | None:
+def _places(rule: str, old: int, new: int, scale: Tensor) -> Tensor:
     """Where along the old axis each new element lies. In float32, whose ties decide the nearest."""
     index = torch.arange(new, dtype=torch.float32)
     if rule == "asymmetric":
@@ -25,7 +24,9 @@ def _places(rule: str, old: int, new: int, scale: Tensor) -> Tensor | None:
         return index * (old - 1) / max(new - 1, 1)
     if rule == "pytorch_half_pixel" and new == 1:
         return index
-    return (index + 0.5) / scale - 0.5 if rule in ("half_pixel", "pytorch_half_pixel") else None
+    if rule not in ("half_pixel", "pytorch_half_pixel"):
+        raise ValueError(f"fusestep has no gradient, and no float64, for a Resize by {rule!r}")
+    return (index + 0.5) / scale - 0.5
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:
@@ -34,7 +35,7 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return near.where(distance <= 1, a * (((distance - 5) * distance + 8) * distance - 4))
 
 
-@operator("Resize", ONNX)
+@stand_in("Resize")
 def _resize(
     node: Node,
     x: Tensor,
@@ -55,14 +56,16 @@ def _resize(
     """One axis at a time, each new element is a weighted sum of up to four old ones."""
     is_plain = keep_aspect_ratio_policy == "stretch" and not (antialias or axes)
     if not (is_plain and x.is_floating_point() and node.opset >= 11):
-        return NotImplemented
+        raise ValueError(
+            f"fusestep has no gradient for this Resize, and cannot run it in {x.dtype}"
+        )
+    x = x.clone()
     if scales is None or not scales.numel():
         scales = sizes.float() / torch.tensor(x.shape)
     else:
         sizes = (scales * torch.tensor(x.shape)).long()
     for axis, (old, new, scale) in enumerate(zip(x.shape, sizes.tolist(), scales, strict=True)):
-        if (places := _places(coordinate_transformation_mode, old, new, scale)) is None:
-            return NotImplemented
+        places = _places(coordinate_transformation_mode, old, new, scale)
         if old == new and scale == 1:
             continue
         if mode == "nearest":
@@ -84,24 +87,5 @@ def _resize(
 def _resize_grad(
     node: Node, dY: Tensor, X: Tensor, roi: Any = None, scales: Any = None, **options: Any
 ) -> Any:
-    def forward(x: Tensor) -> Tensor:
-        y = _resize(node, x, roi, scales, torch.tensor(dY.shape), **options)
-        if y is NotImplemented:
-            raise ValueError(f"fusestep has no gradient for a Resize with {options}")
-        return y
-
-    return pulled_back(forward, [X], [dY])
-
-
-@operator("GridSample", ONNX)
-def _grid_sample(
-    node: Node,
-    x: Tensor,
-    grid: Tensor,
-    *,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
-    align_corners: int = 0,
-) -> Any:
-    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
-    return F.grid_sample(x, grid.to(x.dtype), mode, padding_mode, bool(align_corners))
+    sizes = torch.tensor(dY.shape)
+    return Tape(lambda x: _resize(node, x, roi, scales, sizes, **options), [X]).gradients([dY])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .registry import ONNX, Node, operator, pulled_back
+from .registry import ONNX, Node, Tape, operator, stand_in
 
 aten = torch.ops.aten
 
@@ -71,7 +71,7 @@ def _convolution(x: Tensor, w: Tensor, group: int, attributes: Any) -> tuple[Ten
     return x, window, (window.strides, padding, window.dilations, False, none, group)
 
 
-@operator("Conv", ONNX)
+@stand_in("Conv")
 def _conv(node: Node, x: Tensor, w: Tensor, b: Any = None, *, group: int = 1, **rest: Any) -> Any:
     x, _, arguments = _convolution(x, w, group, rest)
     return torch.convolution(x, w, b, *arguments)
@@ -87,7 +87,7 @@ def _conv_grad(node: Node, dY: Tensor, X: Tensor, W: Tensor, *, group: int = 1, 
     return dX, dW, dB
 
 
-@operator("ConvTranspose", ONNX)
+@stand_in("ConvTranspose")
 def _conv_transpose(
     node: Node,
     x: Tensor,
@@ -126,31 +126,11 @@ def _conv_transpose(
 
 @operator("ConvTransposeGrad")
 def _conv_transpose_grad(node: Node, dY: Tensor, X: Tensor, W: Tensor, **rest: Any) -> Any:
-    dX, dW = pulled_back(lambda x, w: _conv_transpose(node, x, w, **rest), [X, W], [dY])
+    dX, dW = Tape(lambda x, w: _conv_transpose(node, x, w, **rest), [X, W]).gradients([dY])
     return dX, dW, dY.sum([0, *range(2, dY.ndim)])
 
 
-@operator("MaxPool", ONNX)
-def _max_pool(node: Node, x: Tensor, *, storage_order: int = 0, **rest: Any) -> Any:
-    window, sizes = _window(x.shape[2:], **rest), x.shape[2:]
-    pool = getattr(F, f"max_pool{len(sizes)}d")
-    direct = window.is_even and all(
-        2 * n <= k for n, k in zip(window.before, window.kernel, strict=True)
-    )
-    source, padding = (x, window.before) if direct else (window.padded(x, -math.inf), 0)
-    y, at = pool(source, window.kernel, window.strides, padding, window.dilations, False, True)
-    if not node.wants(1):
-        return y
-    if not direct:
-        at = window.padded(torch.arange(sizes.numel()).view(sizes)).take(at)
-    if storage_order:  # column-major
-        reversed_axes = range(len(sizes))[::-1]
-        at = torch.arange(sizes.numel()).view(sizes[::-1]).permute(*reversed_axes).take(at)
-    planes = torch.arange(x.shape[:2].numel()).view(*x.shape[:2], *[1] * len(sizes))
-    return y, at.add_(planes * sizes.numel())  # ONNX counts from the start of the whole tensor
-
-
-# The evaluator gives the next two the input of their forward node: see `links.py`.
+# The pooling gradients also get the input of their forward node: see `links.py`.
 
 
 @operator("MaxPoolGrad", ONNX)
@@ -158,7 +138,7 @@ def _max_pool_grad(node: Node, dY: Tensor, indices: Tensor, X: Tensor, **unused:
     return dY.new_zeros(X.numel()).scatter_add_(0, indices.flatten(), dY.flatten()).view(X.shape)
 
 
-@operator("AveragePool", ONNX)
+@stand_in("AveragePool")
 def _average_pool(node: Node, x: Tensor, *, count_include_pad: int = 0, **rest: Any) -> Any:
     window = _window(x.shape[2:], **rest)
 
@@ -177,14 +157,4 @@ def _average_pool(node: Node, x: Tensor, *, count_include_pad: int = 0, **rest: 
 
 @operator("AveragePoolGrad", ONNX)
 def _average_pool_grad(node: Node, dY: Tensor, X: Tensor, **rest: Any) -> Any:
-    return pulled_back(lambda x: _average_pool(node, x, **rest), [X], [dY])
-
-
-@operator("GlobalAveragePool", ONNX)
-def _global_average_pool(node: Node, x: Tensor) -> Any:
-    return x.mean(list(range(2, x.ndim)), keepdim=True)
-
-
-@operator("GlobalMaxPool", ONNX)
-def _global_max_pool(node: Node, x: Tensor) -> Any:
-    return x.amax(list(range(2, x.ndim)), keepdim=True)
+    return Tape(lambda x: _average_pool(node, x, **rest), [X]).gradients([dY])

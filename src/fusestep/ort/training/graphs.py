@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..evaluator import Evaluator, checked_feed
 from ..files import ArtifactError, PathLike, companions, load_model, replacing
+from ..operators.links import drop_idle_statistics
+from ..order import names_read
+from ..program import checked_feed, load
 from .contents import Contents
 
 GRAD, DONE, RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"
@@ -30,7 +32,7 @@ class Graph:
             self._require_fit()
         except (TypeError, ValueError) as error:
             raise ArtifactError(f"the checkpoint does not fit {path}: {error}") from None
-        self._evaluator = Evaluator(self.model, views_stay_valid=True)
+        self._program = load(self.model)
 
     def _require_fit(self) -> None:
         held, trainable = self._contents.weights, self._contents.trainable
@@ -67,16 +69,13 @@ class Graph:
         state = {name: self._contents.weights[name] for name in self.weights}
         state |= {name + GRAD: self._contents.grads[name] for name in self.learned}
         feeds |= {**state, RESET: np.array([reset])}
-        return self._evaluator.run_once(self.outputs, feeds, list(state.values()))
+        return self._program.run_once(self.outputs, feeds, list(state.values()))
 
     def export(self, path: PathLike, outputs: list[str]) -> None:
         """The nodes that these outputs need, with the weights as they are now."""
         model = copy.deepcopy(self.model)
         graph = model.graph
-        for node in graph.node:
-            is_training = any(a.name == "training_mode" and a.i for a in node.attribute)
-            if node.op_type == "BatchNormalization" and not is_training:
-                del node.output[1:]  # 1.19.2 leaves them in, and then no runtime loads the file
+        drop_idle_statistics(graph.node, self._program.opsets[""])
         # The model's own outputs have a declared type only if they were additional outputs.
         inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
         described = {
@@ -94,7 +93,7 @@ class Graph:
         for node in reversed(graph.node):
             if needed.intersection(node.output):
                 nodes.append(node)
-                needed |= _names_read_by(node)
+                needed.update(names_read([node]))
         weights = {name: self._contents.weights[name] for name in self.weights if name in needed}
         pruned = onnx.helper.make_graph(
             nodes[::-1],
@@ -110,8 +109,3 @@ class Graph:
             onnx.save(
                 model, draft, save_as_external_data=is_large, location=companions(draft)[0].name
             )
-
-
-def _names_read_by(node: onnx.NodeProto) -> set[str]:
-    inner = (other for attribute in node.attribute for other in attribute.g.node)
-    return {name for name in node.input if name}.union(*map(_names_read_by, inner))

@@ -15,24 +15,14 @@ if TYPE_CHECKING:
     from .graphs import Graph
 
 
-class Value:
-    """An array with the methods of an `OrtValue`, for which it stands."""
+def _as_value(array: np.ndarray) -> Any:
+    import onnxruntime
 
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
-
-    def numpy(self) -> np.ndarray:
-        return self._array
-
-    def shape(self) -> list[int]:
-        return list(self._array.shape)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._array, dtype) if copy else np.asarray(self._array, dtype)
+    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
 
 
 def _is_value(value: Any) -> bool:
-    return isinstance(value, Value) or type(value).__name__ == "OrtValue"
+    return type(value).__name__ == "OrtValue"
 
 
 def _plain(value: Any) -> Any:
@@ -100,7 +90,7 @@ class Module:
             outputs: list[Any] = self._graph(self.training).run(inputs, self._resets)
             self._resets &= not self.training
         if all(map(_is_value, user_inputs)):
-            outputs = list(map(Value, outputs))
+            outputs = list(map(_as_value, outputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def train(self, mode: bool = True) -> "Module":
@@ -143,13 +133,13 @@ class Module:
             raise ArtifactError(f"the buffer is float32, but the parameters {others} are not")
         return weights
 
-    def get_contiguous_parameters(self, trainable_only: bool = False) -> Value:
-        """A copy of the parameters, end to end. Its `numpy()` is a float32 vector."""
+    def get_contiguous_parameters(self, trainable_only: bool = False) -> Any:
+        """A copy of the parameters, end to end, as an `OrtValue` of float32."""
         require_values(self._contents)
-        return Value(np.concatenate(list(self._float32_weights(trainable_only).values()), None))
+        return _as_value(np.concatenate(list(self._float32_weights(trainable_only).values()), None))
 
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool = True) -> None:
-        """The reverse, from that result, an `OrtValue` or an array. Mind the other default."""
+        """The reverse, from an `OrtValue` or an array. Mind the other default."""
         values, size = np.asarray(_plain(buffer)), self.get_parameters_size(trainable_only)
         if (values.size, values.dtype) != (size, np.float32):
             raise ArtifactError(

@@ -30,7 +30,7 @@ class Optimizer:
     """
 
     def __init__(self, optimizer_uri: PathLike, module: Module) -> None:
-        from ..evaluator import Evaluator
+        from ..program import load
 
         model = load_model(optimizer_uri, "optimizer_uri")
         inputs = [value.name for value in model.graph.input]
@@ -39,7 +39,7 @@ class Optimizer:
                 f"{optimizer_uri} takes {inputs[:6]}: expected optimizer_model.onnx, which takes "
                 f"{_INPUTS} and moments"
             )
-        self._evaluator, self._flag = Evaluator(model), model.graph.output[0].name
+        self._program, self._flag = load(model), model.graph.output[0].name
         self._moments = {name: _MOMENTS[name] for name in inputs[4:]}
         self._contents, self._lock = module._contents, module._lock
         self._names = module._train.learned
@@ -85,7 +85,7 @@ class Optimizer:
                 },
             }
             # The update checks everything before it writes, so a copy to undo it would be wasted.
-            (updated,) = self._evaluator.run_once([self._flag], feeds, grads, undoes=False)
+            (updated,) = self._program.run_once([self._flag], feeds, grads, undoes=False)
             group.step += int(updated.item())
 
     def set_learning_rate(self, learning_rate: float) -> None:

@@ -1,0 +1,46 @@
+"""If and Loop, around operators of ours. onnxruntime runs any others by itself."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, helper
+
+from .standard import Values
+
+# Runs a subgraph, on its inputs and on what it reads from outside, and gives its outputs.
+Bodies = Mapping[str, Callable[[Values], list[Any]]]
+
+
+def _if(node: NodeProto, bodies: Bodies, values: Values) -> list[Any]:
+    return bodies["then_branch" if values[node.input[0]].item() else "else_branch"](values)
+
+
+def _loop(node: NodeProto, bodies: Bodies, values: Values) -> list[Any]:
+    body: GraphProto = helper.get_node_attr_value(node, "body")
+    count, condition, *carried = (values[name] if name else None for name in node.input)
+    goes_on = np.array(True) if condition is None else condition
+    most = math.inf if count is None else count.item()
+    scans: list[list[Any]] = [[] for _ in body.output[1 + len(carried) :]]
+    for turn in itertools.count():
+        if turn >= most or not goes_on.item():
+            break
+        given = zip(body.input, (np.array(turn, np.int64), goes_on, *carried), strict=True)
+        goes_on, *results = bodies["body"](values | {value.name: x for value, x in given})
+        carried = results[: len(carried)]
+        for scan, result in zip(scans, results[len(carried) :], strict=True):
+            scan.append(np.array(result))
+    return [*carried, *map(_stacked, scans, body.output[1 + len(carried) :])]
+
+
+def _stacked(scan: list[Any], declared: Any) -> np.ndarray:
+    if scan:
+        return np.stack(scan)
+    kind = declared.type.tensor_type
+    shape = [0, *(axis.dim_value for axis in kind.shape.dim)]
+    return np.empty(shape, helper.tensor_dtype_to_np_dtype(kind.elem_type or 1))
+
+
+CONTROL_FLOW = {"If": _if, "Loop": _loop}
