@@ -133,8 +133,8 @@ def test_dropout_draws_a_new_mask_for_each_run_and_its_gradient_uses_that():
 
 
 def test_every_missing_operator_is_named_at_once():
-    nodes = [node("MoE", "x", "a", MS), node("Relu", "a", "b"), node("Unheard", "b", "y")]
-    with pytest.raises(NotImplementedError, match=r"MoE \(com.microsoft\), Unheard$"):
+    nodes = [node("LambOptimizer", "x", "a", MS), node("Relu", "a", "b"), node("Unheard", "b", "y")]
+    with pytest.raises(NotImplementedError, match=r"LambOptimizer \(com.microsoft\), Unheard$"):
         ort.Session(model_of(nodes, ["x"], ["y"]))
 
 

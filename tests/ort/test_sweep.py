@@ -27,7 +27,8 @@ WRONG_IN_ONNX_RUNTIME = {
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    shutil.unpack_archive(Path(__file__).parent / "data" / "sweep.zip", folder)
+    for name in ("sweep.zip", "front_ends.zip"):
+        shutil.unpack_archive(Path(__file__).parent / "data" / name, folder)
     return folder
 
 

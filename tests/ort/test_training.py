@@ -91,7 +91,9 @@ def test_the_contiguous_buffer_goes_both_ways(artifacts):
     assert (module.get_parameters_size(), module.get_parameters_size(False)) == (82, 124)
     everything, learned = (module.get_contiguous_parameters(only) for only in (False, True))
     before = snapshot(state)
-    module.copy_buffer_to_parameters(2 * learned.numpy())
+    assert (learned.data_type(), learned.shape()) == ("tensor(float)", [82])
+    learned.update_inplace(2 * learned.numpy())
+    module.copy_buffer_to_parameters(learned)
     for name, parameter in state.parameters:
         assert (parameter.data == (1 + parameter.requires_grad) * before[name][0]).all()
     with pytest.raises(RuntimeError, match=r"124 elements .* expected 82"):

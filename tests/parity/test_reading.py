@@ -9,6 +9,8 @@ import pytest
 from fusestep.cli import main
 from fusestep.paddle.reading import ReadError
 from fusestep.parity.configs import TensorSpec, config_lines, read_config
+from fusestep.parity.logs import Log
+from fusestep.parity.verdicts import Outcome, Settings
 
 LINE = "paddle.nn.functional.cross_entropy("
 LINE += 'Tensor([2, 3],"float32"), label=Tensor([2],"int64"), axis=-1, )'
@@ -123,6 +125,21 @@ def test_convert_command(capsys):
         assert main(["convert", bad]) == 2
         assert message in capsys.readouterr().err
     assert main(["parity", "no such file"]) == 2
+
+
+def test_a_longer_timeout_runs_a_line_again(tmp_path):
+    Log(tmp_path, Settings(timeout=5)).record(LINE, Outcome.timed_out(5))
+    assert LINE in Log(tmp_path, Settings(timeout=5)).done
+    assert not Log(tmp_path, Settings(timeout=6)).done
+    assert not (tmp_path / "api_config_timeout.txt").exists()
+
+
+def test_long_lines_are_refused_by_their_cause(capsys):
+    sizes = ",".join(["nan"] * 24_000)
+    with pytest.raises(ReadError, match="sizes must be integers"):
+        read_config(f'paddle.nn.functional.cross_entropy(Tensor([{sizes}], "float32"), x)')
+    assert main(["convert", 'F.cross_entropy(x, y, "' + '\\"' * 45_000]) == 2
+    assert "line 1, column" in capsys.readouterr().err
 
 
 def test_a_log_of_0_2_resumes(tmp_path, capsys):

@@ -134,10 +134,10 @@ class Program:
         if node.op_type not in CHECKED_IN_ONNX:
             return None
         reads = names_read([node])
-        named = [
-            [helper.make_empty_tensor_value_info(n) for n in ns] for ns in (reads, node.output)
-        ]
-        evaluator = ReferenceEvaluator(helper.make_graph([node], "node", *named), dict(self.opsets))
+        inputs = list(map(helper.make_empty_tensor_value_info, reads))
+        outputs = list(map(helper.make_empty_tensor_value_info, node.output))
+        graph = helper.make_graph([node], "node", inputs, outputs)
+        evaluator = ReferenceEvaluator(graph, dict(self.opsets))
 
         def run(values: Values, wanted: Sequence[str]) -> Values:
             results = evaluator.run(None, {name: values[name] for name in reads})

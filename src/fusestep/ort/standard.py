@@ -25,6 +25,7 @@ _ERRORS = (
     bindings.NotImplemented,
     bindings.RuntimeException,
 )
+_ONLY_CLAIM_FLOAT64 = ("GRU", "LSTM")  # Their sessions load, and then fail.
 _IR_VERSION = 10
 _MOST_EMBEDDED_BYTES = 1 << 16
 
@@ -116,6 +117,10 @@ class Stage:
         imports = [helper.make_opsetid(*opset) for opset in self.opsets.items()]
         model = helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
         try:
+            if np.float64 in dtypes and any(
+                node.op_type in _ONLY_CLAIM_FLOAT64 for node in self.nodes
+            ):
+                raise bindings.NotImplemented("it has no kernel in float64")
             bfloat16 = in_float32(model)
             return functools.partial(self._on_onnxruntime, _session(model, threads), bfloat16)
         except _ERRORS as error:

@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 LONGEST_TEXT = 100_000
@@ -52,6 +53,9 @@ class WrittenCall:
 
     def __init__(self, text: str, line: int = 1, indent: int = 0) -> None:
         self._text = text.lstrip(" \t")
+        # ast counts in bytes. Its own `get_source_segment` would split the text at each call.
+        self._bytes = self._text.encode(errors="surrogatepass")
+        self._line_starts = [0, *accumulate(map(len, self._bytes.splitlines(keepends=True)))]
         self._line, self._indent = line, indent + len(text) - len(self._text)
         call = self._parsed()
         if not isinstance(call, ast.Call):
@@ -86,7 +90,9 @@ class WrittenCall:
         return self._error_at(node.lineno, len(before.decode()) + 1, problem)
 
     def text_of(self, node: ast.expr | ast.keyword) -> str:
-        return ast.get_source_segment(self._text, node) or ""
+        start = self._line_starts[node.lineno - 1] + node.col_offset
+        stop = self._line_starts[(node.end_lineno or node.lineno) - 1] + (node.end_col_offset or 0)
+        return self._bytes[start:stop].decode()
 
     def arguments(
         self, function: Callable[..., Any], call: ast.Call | None = None

@@ -33,9 +33,16 @@ class Log:
             )
         with self._checkpoint.open("r+b") as file:
             file.truncate(len(contents) - len(unfinished))
-        for verdict in {outcome.verdict for outcome in self.done.values()}:
+        self.done = {
+            line: outcome
+            for line, outcome in self.done.items()
+            if not outcome.may_finish_in(settings.timeout)
+        }
+        for verdict in Verdict:
             lines = [line for line, outcome in self.done.items() if outcome.verdict is verdict]
-            self._file_for(verdict).write_text("\n".join([*lines, ""]), "utf-8", "replace")
+            self._file_for(verdict).unlink(missing_ok=True)
+            if lines:
+                self._file_for(verdict).write_text("\n".join([*lines, ""]), "utf-8", "replace")
 
     def _file_for(self, verdict: Verdict) -> Path:
         return self._folder / f"api_config_{verdict}.txt"

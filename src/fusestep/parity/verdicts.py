@@ -37,6 +37,14 @@ class Outcome:
     # For "converted loss", "fused gradient" and so on: the largest abs, rel and ulp error.
     errors: dict[str, dict[str, float]] = field(default_factory=dict)
 
+    @staticmethod
+    def timed_out(seconds: float) -> "Outcome":
+        return Outcome(Verdict.TIMEOUT, f"no result after {seconds:g} s")
+
+    def may_finish_in(self, seconds: float) -> bool:
+        """Whether it was given up sooner than that. A log keeps the time only in the detail."""
+        return self.verdict is Verdict.TIMEOUT and float(self.detail.split()[-2]) < seconds
+
 
 class Settings(NamedTuple):
     seed: int = 0

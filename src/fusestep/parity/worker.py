@@ -56,7 +56,7 @@ class Worker:
         except (EOFError, OSError):
             return Outcome(Verdict.CRASH, self._stop_after_crash())
         self._stop()
-        return Outcome(Verdict.TIMEOUT, f"no result after {settings.timeout:g} s")
+        return Outcome.timed_out(settings.timeout)
 
     def _start(self) -> None:
         require_extra("parity", "fusestep parity", "paddle")

@@ -1,5 +1,7 @@
 """A user's training loop, for either `onnxruntime.training.api` or `fusestep.ort.training`."""
 
+import time
+
 import numpy as np
 
 STEPS, MIDWAY = 6, 3
@@ -53,6 +55,22 @@ def one_step(api, folder):
     found |= {f"grad {n}": p.grad.copy() for n, p in state.parameters if p.requires_grad}
     optimizer.step()
     return found
+
+
+def timer(api, folder):
+    """A function that gives the milliseconds of a few steps."""
+    batches = np.load(folder / "batches.npz")
+    inputs = batches["inputs"][0], batches["targets"][0]
+    _, module, optimizer = load(api, folder)
+
+    def step():
+        start = time.perf_counter()
+        module(*inputs)
+        optimizer.step()
+        module.lazy_reset_grad()
+        return 1000 * (time.perf_counter() - start)
+
+    return lambda: [step() for _ in range(5)]
 
 
 def assert_same_run(found, recorded):

@@ -1,11 +1,14 @@
 """The models whose artifacts are recorded. Between them they have what ordinary ones need."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from tests.ort.recording.sweep_models import Int8Conv
 
 
 class Case(NamedTuple):
@@ -163,6 +166,40 @@ def digits():
     )
 
 
+def lstm():
+    return Calls(
+        lambda x, lstm, head: head(lstm(x)[0][:, -1]),
+        lstm=nn.LSTM(16, 32, batch_first=True),
+        head=nn.Linear(32, 4),
+    )
+
+
+def gru():
+    model = lstm()
+    model.layers["lstm"] = nn.GRU(16, 32, batch_first=True)
+    return model
+
+
+def mobilenet():
+    """The first version, at half its width."""
+
+    def layer(inputs, outputs, kernel, stride=1, groups=1):
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+        return [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    widths = [16, 32, 64, 64, 128, 128, *[256] * 6, 512, 512]
+    layers = layer(3, 16, 3, 2)
+    for index, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+        layers += layer(inputs, inputs, 3, 1 + (index > 0 and outputs > inputs), inputs)
+        layers += layer(inputs, outputs, 1)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 4))
+
+
+def int8_backbone():
+    backbone = [Int8Conv(3, 32), nn.ReLU(), Int8Conv(32, 32), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+    return nn.Sequential(*backbone, nn.Flatten(), nn.Linear(32, 4))
+
+
 def rows():
     return torch.randn(5, 6)
 
@@ -201,4 +238,12 @@ EXAMPLE = Case(digits, lambda: torch.randn(3, 1, 8, 8))
 LARGE = {
     "cnn": Case(lambda: cnn(32, 0.25), lambda: torch.randn(64, 3, 32, 32)),
     "gpt": Case(lambda: gpt(1000, 128, 2, 4, 64), lambda: torch.randint(1000, (16, 64))),
+    "mlp": Case(
+        lambda: nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)),
+        lambda: torch.randn(64, 784),
+    ),
+    "lstm": Case(lstm, lambda: torch.randn(16, 40, 16), dynamic=()),
+    "gru": Case(gru, lambda: torch.randn(16, 40, 16), dynamic=()),
+    "mobilenet": Case(mobilenet, lambda: torch.randn(8, 3, 96, 96)),
+    "int8 backbone": Case(int8_backbone, lambda: torch.randn(16, 3, 32, 32)),
 }

@@ -173,4 +173,72 @@ LOSSES = {
         -((1 - x.softmax(1)) ** 2 * x.log_softmax(1)).gather(1, labels(x)[:, None]).mean()
     ),
 }
-SWEEP = LAYERS | {name: function(middle) for name, middle in (FUNCTIONS | LOSSES).items()}
+
+
+class Dequantized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, codes):
+        return codes.float() / 256
+
+    @staticmethod
+    def symbolic(graph, codes):
+        return graph.op(
+            "DequantizeLinear", codes, graph.op("Constant", value_t=torch.tensor(2**-8))
+        )
+
+
+class FakeQuantized(torch.autograd.Function):
+    """torch's own export casts the zero point, which 1.19.2 needs to be a constant."""
+
+    @staticmethod
+    def forward(ctx, x):
+        codes = (x / 0.01).round() + 100
+        ctx.passes = (codes >= 0) & (codes <= 255)
+        return (codes.clamp(0, 255) - 100) * 0.01
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.passes
+
+    @staticmethod
+    def symbolic(graph, x):
+        values = torch.tensor(0.01), torch.tensor(100, dtype=torch.uint8)
+        constants = [graph.op("Constant", value_t=value) for value in values]
+        return graph.op("DequantizeLinear", graph.op("QuantizeLinear", x, *constants), *constants)
+
+
+class Int8Conv(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        shape = (outputs, inputs, 3, 3)
+        self.register_buffer("codes", torch.randint(-40, 40, shape, dtype=torch.int8))
+
+    def forward(self, x):
+        return F.conv2d(x, Dequantized.apply(self.codes), padding=1)
+
+
+class OldDropout(torch.autograd.Function):
+    """Before opset 12, ONNX Runtime drops nothing."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad)
+    symbolic = staticmethod(lambda graph, x: graph.op("Dropout", x, ratio_f=0.25, outputs=2)[0])
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        options = {"window": torch.hann_window(16), "center": False, "return_complex": False}
+        return torch.stft(x.flatten(1), 16, 8, **options).square().sum(-1)
+
+
+# These are in a file of their own, so that the others stay as they were recorded.
+FRONT_ENDS = {
+    "fake_quantize": function(FakeQuantized.apply),
+    "int8_backbone": lambda: nn.Sequential(Int8Conv(4, 3), nn.ReLU(), nn.Linear(6, 2)),
+    "stft": lambda: nn.Sequential(Spectrum(), nn.Linear(17, 2)),
+    "old_dropout": function(OldDropout.apply),
+}
+OPSETS = {"old_dropout": 11}
+SWEEP = (
+    FRONT_ENDS | LAYERS | {name: function(middle) for name, middle in (FUNCTIONS | LOSSES).items()}
+)

@@ -1,4 +1,4 @@
-"""What a gradient node must know of its forward node, and is not told by ONNX Runtime's graphs."""
+"""Mends a graph's nodes as it loads. Mostly, a gradient must know more of its forward node."""
 
 import itertools
 from collections.abc import MutableSequence, Sequence
@@ -27,6 +27,7 @@ def _name_at(names: Sequence[str], index: int) -> str:
 
 def link_gradients(nodes: MutableSequence[Any], opset: int) -> None:
     drop_idle_statistics(nodes, opset)
+    _copy_running_statistics(nodes)
     _borrow_inputs(nodes)
     _mend_scatters(nodes)
     _mend_wheres(nodes)
@@ -38,6 +39,16 @@ def drop_idle_statistics(nodes: Sequence[Any], opset: int) -> None:
         is_training = any(a.name == "training_mode" and a.i for a in node.attribute)
         if node.op_type == "BatchNormalization" and opset >= 14 and not is_training:
             del node.output[1:]
+
+
+def _copy_running_statistics(nodes: MutableSequence[Any]) -> None:
+    """In training, onnxruntime's batch norm writes its new ones over those that it is given."""
+    for node in [node for node in nodes if node.op_type == "BatchNormalization"]:
+        for place in (3, 4) if len(node.output) > 1 else ():
+            copy = f"{node.output[0]}_fusestep_{place}"
+            copying = type(node)(op_type="Sum", input=[node.input[place]], output=[copy])
+            nodes.insert(list(nodes).index(node), copying)
+            node.input[place] = copy
 
 
 def _mend_scatters(nodes: Sequence[Any]) -> None:

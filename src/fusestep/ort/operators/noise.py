@@ -54,10 +54,9 @@ def _share(ratio: Any) -> float:
 
 
 @operator("Dropout", ONNX)
-def _dropout(
-    node: Node, x: Tensor, ratio: Any = None, training_mode: Any = None, /, **attributes: Any
-) -> Any:
+def _dropout(node: Node, x: Tensor, *others: Any, **attributes: Any) -> Any:
     """Before opset 12 it has no `training_mode`, and ONNX Runtime drops nothing."""
+    ratio, training_mode, *_ = (*others, None, None)
     if training_mode is None or not training_mode.item():
         dtype = torch.bool if node.opset >= 10 else x.dtype
         return x.clone(), torch.ones_like(x, dtype=dtype) if node.wants(1) else None

@@ -199,7 +199,7 @@ def _lstm(
 
 def _recorded(layer: Any, count: int, node: Node, inputs: Sequence[Any], options: Any) -> Tape:
     """The layer has `count` inputs. The lengths are the only one without a gradient."""
-    X, W, R, B, lengths, *others = (*inputs, *[None] * (count - len(inputs)))
+    X, W, R, B, lengths, *others = list(inputs) + [None] * (count - len(inputs))
 
     def forward(X: Tensor, W: Tensor, R: Tensor, B: Any, *others: Any) -> Any:
         return layer(node, X, W, R, B, lengths, *others, **options)
