@@ -38,7 +38,7 @@ FAMILIES = {
     "bart": {"dropout": 0.0, "decoder_layers": 1, "decoder_attention_heads": 2},
     "t5": {"dropout_rate": 0.0, "d_ff": 24, "num_decoder_layers": 1, "decoder_start_token_id": 0},
 }
-_TASKS = {"bert": "MaskedLM", "bart": "Seq2SeqLM", "t5": "Seq2SeqLM"}
+_TASKS = {"bert": "MaskedLM", "albert": "MaskedLM", "bart": "Seq2SeqLM", "t5": "Seq2SeqLM"}
 
 
 def tiny(family="llama", **changes):

@@ -61,12 +61,22 @@ def test_the_other_outputs_are_kept():
     torch.testing.assert_close(outputs.aux_loss, model(TOKENS).aux_loss)
 
 
+def test_a_patchs_options_are_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match=r"\['z_loss'\] of hf.patch have no effect"):
+        fusestep.hf.before_head(patched(tiny(), z_loss=0.1), TOKENS)
+
+
 def test_what_a_head_cannot_state_is_refused():
     with pytest.raises(RuntimeError, match="cannot stop this model before its head"):
         fusestep.hf.before_head(with_lora(tiny(), "lm_head", use_dora=True), input_ids=TOKENS)
     model = tiny()
     with pytest.raises(ValueError, match="labels is given"):
         fusestep.hf.before_head(model, **batch())
+    with (
+        model.register_forward_hook(lambda module, inputs, outputs: outputs),
+        pytest.raises(RuntimeError, match="a hook on the LlamaForCausalLM"),
+    ):
+        fusestep.hf.before_head(model, TOKENS)
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
     with pytest.raises(RuntimeError, match="hook"):
         fusestep.hf.before_head(model, TOKENS)

@@ -1,6 +1,7 @@
 """Code of the user's, or of other libraries, gets what it would get from stock transformers."""
 
 import copy
+import functools
 import types
 
 import pytest
@@ -14,6 +15,7 @@ from tests.hf.models import (
     patched,
     tiny,
     transformers,
+    with_lora,
 )
 from tests.hf.test_trainer import results, trainer
 
@@ -81,7 +83,8 @@ def test_a_compute_loss_that_only_calls_its_base_stays_fused(tmp_path):
             return 2 * super().compute_loss(*args, **kwargs)
 
     try:
-        assert fusestep.hf.status(trained(Scaling, tiny(), tmp_path, bf16=True).model)
+        for model in (tiny(), with_lora(tiny(), "q_proj")):
+            assert fusestep.hf.status(trained(Scaling, model, tmp_path, bf16=True).model)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -93,6 +96,35 @@ def test_a_hook_on_the_model_gets_real_logits_from_a_trainer(tmp_path):
     with pytest.warns(UserWarning, match="a hook on the LlamaForCausalLM may read"):
         trained(fusestep.hf.Trainer, model, tmp_path, max_steps=1)
     assert shapes == [(2, 9, 101)] * 3
+
+
+@pytest.mark.parametrize("place", ["the model", "the adapter", "a hook on the tuner"])
+def test_a_wrapper_anywhere_around_the_model_gets_real_logits(tmp_path, place):
+    model = tiny() if place == "the model" else with_lora(tiny(), "q_proj")
+    run = trainer(fusestep.hf.Trainer, model, tmp_path, **SHORT)
+    seen = []
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def wrapper(*args, **kwargs):
+        seen.append(forward(*args, **kwargs))
+        return seen[-1]
+
+    if place == "a hook on the tuner":
+        model.base_model.register_forward_hook(lambda module, inputs, outputs: seen.append(outputs))
+    else:
+        model.forward = wrapper
+    with pytest.warns(UserWarning, match="may read the logits"):
+        run.train()
+    assert [outputs.logits.shape for outputs in seen] == [(2, 9, 101)] * 6
+
+
+def test_a_trainers_own_patch_hides_no_logits_from_later_code(tmp_path):
+    model = trained(fusestep.hf.Trainer, tiny(), tmp_path).model
+    with pytest.warns(UserWarning, match="code outside the trainer"):
+        assert model.train()(**batch()).logits.shape == (3, 9, 101)
+    with fusestep.hf.loss_only(model):
+        assert model(**batch()).logits is None
 
 
 def test_context_aware_prompt_tuning_gets_real_logits(tmp_path):

@@ -53,15 +53,16 @@ def test_the_losss_memory_is_within_a_tenth(estimate, family, tokens, ignored, l
     assert found["loss_bytes"] == pytest.approx(expected, rel=0.1)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "albert"])
 def test_the_heads_share_is_that_of_the_counted_products(estimate, family):
-    model = tiny(family)
+    model = tiny(family, num_hidden_layers=3)
     if family == "mixtral":
         model.set_experts_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(batch()["input_ids"])
-    head = 2 * 27 * model.lm_head.weight.numel()
-    share = head / counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    head = 2 * 27 * model.get_output_embeddings().weight.numel()
+    counts = counter.get_flop_counts()["Global"]
+    share = head / (counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0))
     assert estimate(model.config, "--tokens", 27)["head_share"] == pytest.approx(share)
 
 

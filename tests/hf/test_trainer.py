@@ -56,7 +56,7 @@ def test_training_and_resuming_match_stock(tmp_path, lora, max_grad_norm):
 
     stock, ours = run(transformers.Trainer, "stock"), run(fusestep.hf.Trainer, "ours")
     assert isinstance(ours.optimizer.optimizer, fusestep.AdamW)
-    assert ours.model.train()(**batch()).logits is None
+    assert fusestep.hf.status(ours.model)
     assert sum("grad_norm" in log for log in results(ours)[0]) == 6
     close = {"atol": 2e-5, "rtol": 1e-4}
     torch.testing.assert_close(results(ours), results(stock), **close)

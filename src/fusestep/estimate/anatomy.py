@@ -59,17 +59,24 @@ def _setting(config: Any, *names: str) -> Any:
 def _body_weights(model: Any, head: nn.Module) -> float:
     """Of the text's layers. A token meets only some of the experts, and no whole embedding."""
     config = decoder_config(model)
-    experts = _setting(config, "num_local_experts", "n_routed_experts", "num_experts")
-    chosen = _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk")
+    experts = _setting(config, "num_local_experts", "n_routed_experts", "num_experts") or 1
+    chosen = _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    if chosen is None:  # The older routers have no setting.
+        chosen = 2 if hasattr(config, "second_expert_policy") else 1
     has_one_stack = config is model.config or model.config.is_encoder_decoder
     body = model if has_one_stack else model.get_decoder()
     total = 0.0
     for name, module in body.named_modules():
         if module is head or isinstance(module, nn.Embedding):
             continue
-        weights = sum(p.numel() for p in module.parameters(recurse=False) if p.ndim > 1)
-        is_routed = experts and chosen and "experts" in name.split(".")
-        total += weights * chosen / experts if is_routed else weights
+        for weight in module.parameters(recurse=False):
+            uses = float(weight.ndim > 1)
+            is_stack = weight.ndim == 3 and len(weight) == experts > 1
+            if is_stack or (experts > 1 and "experts" in name.split(".")):
+                uses *= chosen / experts
+            if "layer_groups" in name:  # ALBERT's layers share them.
+                uses *= config.num_hidden_layers / config.num_hidden_groups
+            total += uses * weight.numel()
     return total
 
 

@@ -43,6 +43,10 @@ def _unbound(kind: Any, wrapper: Wrapper, depth: int) -> Any:
     return forward
 
 
+def is_ours(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is globals()
+
+
 def _rebound(forward: Any, model: Any) -> Any:
     """In a shallow copy, what was replaced is still a method of the original."""
     is_stale = isinstance(forward, MethodType) and type(forward.__self__) is type(model)

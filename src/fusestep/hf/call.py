@@ -49,7 +49,8 @@ class CallOptions(NamedTuple):
     counts: tuple[TokenCounts, ...] = ()
     plain_losses: list[Tensor] | None = None  # gets the mean loss without the patch's options
     count_fits_options: bool = False  # `num_items_in_batch` allows for the patch's options
-    reader: str | None = None  # says what may read the logits after the call
+    # What may read the logits after the call. It matters if only a trainer has patched the model.
+    reader: str | None = "code outside the trainer that patched the model may read the logits"
 
 
 Wishes = CallOptions  # Models that 0.2 pickled hold one by this name.

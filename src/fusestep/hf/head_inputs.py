@@ -17,6 +17,7 @@ from .patch_state import language_model, patch_of
 from .per_thread import bound, overridden
 from .probe import probe
 from .product import Product, summed
+from .readers import reader_around
 
 
 class BeforeHead(NamedTuple):
@@ -64,8 +65,12 @@ def before_head(model: Any, /, *args: Any, **inputs: Any) -> BeforeHead:
         )
     if inputs.get("labels") is not None:
         raise ValueError("labels is given, but before_head computes no loss: leave it out")
+    if reader := reader_around(model):
+        raise _refusal(f"{reader}, or change them")
     call = _Call(lm)
     patch = patch_of(model)
+    if patch is not None and lm.training and torch.is_grad_enabled():
+        patch.report_idle_options("before_head leaves the loss to you")
     # A patch would take this for training that goes round it.
     as_if_inside = nullcontext() if patch is None else bound(patch, "is_running", True)
     with as_if_inside, overridden(lm, "forward", call.forward):
@@ -85,14 +90,15 @@ def _refusal(reason: str) -> RuntimeError:
 
 
 def _key_of_logits(outputs: Any) -> Any:
+    """With no labels there is no loss before them."""
     if isinstance(outputs, dict):
-        return "logits"
-    return 0  # With no labels there is no loss before them.
+        return "logits" if "logits" in outputs else next(iter(outputs))
+    return 0
 
 
-def _with_logits(outputs: Any, value: Any) -> Any:
+def _with_logits(outputs: Any, key: Any, value: Any) -> Any:
     if isinstance(outputs, dict):
-        return type(outputs)(**{**outputs, "logits": value})
+        return type(outputs)(**{**outputs, key: value})
     return value, *outputs[1:]
 
 
@@ -101,11 +107,12 @@ class _Call(Recorder):
         super().__init__(follows_values=False)
         self.lm = lm
         self.site = _site(lm)
+        self.key: Any = None  # of the logits, among the outputs
         self.product: Product | None = None
         self.names: list[str | None] = []  # of the parameter that each part is
 
     def cross_entropy(self, logits: Logits, target: Tensor, **options: Any) -> Tensor:
-        raise _refusal("it computes a loss even without labels")
+        raise _refusal("it computes a loss. Leave out any labels")
 
     def forward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         modules = self.site.modules(self.lm)
@@ -115,7 +122,8 @@ class _Call(Recorder):
         try:
             with head_calls.catching():
                 outputs = replaced(original(*args, **kwargs), lambda logits: logits)
-            logits = outputs[_key_of_logits(outputs)]
+            self.key = _key_of_logits(outputs)
+            logits = outputs[self.key]
             if reason := self.shortfall(head_calls):
                 raise _refusal(reason)
             if (
@@ -133,13 +141,15 @@ class _Call(Recorder):
         # DDP and FSDP2 look in the outputs for all that backward will reach.
         others = [] if product.sharded is not None else [*product.parts, product.bias]
         reachable = [tensor[:0] for tensor in others if tensor is not None and tensor.requires_grad]
-        return _with_logits(replaced(outputs, lambda _: None), (product.hidden, *reachable))
+        return _with_logits(
+            replaced(outputs, lambda _: None), self.key, (product.hidden, *reachable)
+        )
 
     def results(self, outputs: Any) -> BeforeHead:
         z = self.product
         if z is None:
             raise _refusal("the wrapper around it did not call its forward")
-        hidden, *_ = outputs[_key_of_logits(outputs)]
+        hidden, *_ = outputs[self.key]
         hidden = hidden.to(z.hidden.dtype)  # Accelerate widens all that a model returns.
         module = self.site.modules(self.lm)[-1]
         bias = z.bias
@@ -151,7 +161,7 @@ class _Call(Recorder):
             parts = [_still_there(*pair, module) for pair in zip(z.parts, self.names, strict=True)]
         head = Head(parts[0] if len(parts) == 1 else tuple(parts), bias, **z.transform())
         dtype = z.gemm_dtype or default_gemm_dtype(z.like.dtype, z.like.dtype, hidden.device)
-        return BeforeHead(hidden, head, _with_logits(outputs, None), dtype)
+        return BeforeHead(hidden, head, _with_logits(outputs, self.key, None), dtype)
 
 
 def _name_of(part: Tensor, parameters: dict[str, Any]) -> str | None:

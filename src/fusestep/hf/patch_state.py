@@ -59,6 +59,9 @@ class Patch:
         self.note_training_call(reason)
         if self.strict:
             self.report_fallback(reason)
+        self.report_idle_options(reason)
+
+    def report_idle_options(self, reason: str) -> None:
         if self.options and not self.warned_of_bypass:
             self.warned_of_bypass = True
             _warn(f"the options {sorted(self.options)} of hf.patch have no effect, since {reason}")

@@ -198,7 +198,7 @@ def loss_only(model: Any) -> Iterator[None]:
         (torch.Size([]), None)
     """
     _require_patched(model)
-    with with_call_options(model, loss_only=True):
+    with with_call_options(model, loss_only=True, reader=None):
         yield
 
 

@@ -123,11 +123,6 @@ class Trainer(WithAdamW):
             )
         return model
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        # A model that `model_init` makes is not there yet, so `training_step` says this again.
-        with with_call_options(self.model, reader=_OWN_CODE):
-            return super().train(*args, **kwargs)
-
     @contextmanager
     def _calling_the_model(self, **options: Any) -> Iterator[None]:
         options |= {"reader": _OWN_CODE, "count_fits_options": self._has_counted}
@@ -224,6 +219,12 @@ class Trainer(WithAdamW):
         own = [torch.as_tensor(n, device=self.args.device) for n in (counts.correct, counts.total)]
         correct, total = self.accelerator.reduce(torch.stack(own), "sum").tolist()
         self._counts = TokenCounts()
+        if not total:
+            warnings.warn(
+                "fusestep: token_accuracy has counted no label, since it sees only those of the "
+                "model's own loss",
+                stacklevel=2,
+            )
         return {f"{prefix}token_accuracy": correct / total} if total else {}
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
