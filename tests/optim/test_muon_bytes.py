@@ -24,7 +24,7 @@ def test_each_element_goes_to_the_nearest_unit_of_its_block(backend):
     blocks = zip(momentum(optimizer).split(32, 1), param.grad.double().split(32, 1), strict=True)
     for found, exact in blocks:
         unit = (exact.abs().amax(1, keepdim=True) / 127).log2().ceil().exp2()
-        assert ((found - exact).abs() <= 0.50001 * unit).all()
+        assert ((found - exact).abs() <= unit.where(exact.abs() < unit, 0.50001 * unit)).all()
         assert ((found / unit).nan_to_num().frac() == 0).all()
 
 
@@ -50,6 +50,17 @@ def test_it_decays_without_a_gradient(beta):
         optimizer.step()
     kept_each_step = (momentum(optimizer).sum() / start.sum()).item() ** (1 / 50)
     assert 1 - kept_each_step == pytest.approx(1 - beta, rel=0.05)
+
+
+def test_it_decays_beside_elements_that_keep_their_gradients(backend):
+    param = torch.zeros(64, 64)
+    param.grad = torch.ones(64, 64)
+    optimizer = fusestep.Muon([param], momentum=0.9, ns_steps=0, state_dtype="8bit")
+    optimizer.step()
+    param.grad[:, ::8] = 0
+    for _ in range(30):
+        optimizer.step()
+    assert momentum(optimizer)[:, ::8].mean().item() == pytest.approx(0.1 * 0.9**30, rel=0.3)
 
 
 def test_the_codes_of_0_3_are_converted():

@@ -202,7 +202,7 @@ class Unusual(nn.Module):
         self.experts = nn.Parameter(torch.zeros(3, 8, 16))
         self.depthwise = nn.Conv1d(8, 8, 3, groups=8)
         self.normed = weight_norm(nn.Conv1d(8, 8, 3))
-        self.upsample = nn.ConvTranspose1d(8, 4, 2)
+        self.upsample = nn.ConvTranspose1d(8, 4, 2, stride=2)
         self.recurrent = nn.GRUCell(4, 4)
 
     def forward(self, x):
@@ -340,3 +340,41 @@ def test_no_output_layer_of_any_task_model_is_on_muon():
     print(f"{len(checked)} models of {len(set(checked.values()))} architectures")
     assert {name: keys for name, keys in wrong.items() if keys} == {}
     assert len(checked) > 300
+
+
+class Gaussian(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Linear(16, 16)
+        self.spread = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.mean(x), self.spread(x)
+
+
+class MixtureHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(16, 4)
+        self.experts = nn.Parameter(torch.randn(4, 16, 10))
+
+    def forward(self, x):
+        return torch.einsum("be,bd,edc->bc", self.gate(x).softmax(-1), x, self.experts)
+
+
+@pytest.mark.parametrize("head", [Gaussian, MixtureHead, lambda: nn.LSTM(16, 32, proj_size=5)])
+def test_a_listed_module_that_returns_its_layers_outputs_is_a_head(head):
+    groups = fusestep.muon_groups(nn.Sequential(nn.Linear(8, 16), head()))
+    assert all(g["param_names"] == ["0.weight"] for g in groups if g["algorithm"] == "muon")
+
+
+@pytest.mark.parametrize(("stride", "transposed"), [(1, False), (2, True)])
+def test_overlapping_windows_are_no_outputs_of_a_transposed_convolution(stride, transposed):
+    model = nn.Sequential(nn.ConvTranspose2d(8, 8, 2, stride), nn.Conv2d(8, 3, 1))
+    assert bool(fusestep.muon_groups(model)[0].get("transposed")) == transposed
+
+
+def test_an_option_that_no_piece_takes_is_refused():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3))
+    with pytest.raises(ValueError, match=r"\['amsgrad'\] would have no effect"):
+        fusestep.muon_groups(model, groups=[{"params": [model[0].weight], "amsgrad": True}])

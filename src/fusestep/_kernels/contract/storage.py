@@ -12,7 +12,8 @@ Codes are rounded at random, since a second moment moves by far less than a code
 Muon's momentum has linear codes instead, since its iteration magnifies the errors of the largest
 elements until they hide the small singular values. Such a code is a sign and 7 bits, which count
 units. The scale is the unit's float32 exponent: the least at which 127 units hold the whole block.
-Without noise, they are rounded to nearest.
+They are rounded to nearest, which has the smaller error. But an element that has moved by less than
+a unit is rounded at random, or it might never move at all.
 """
 
 import functools

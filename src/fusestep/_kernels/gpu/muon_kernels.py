@@ -56,9 +56,12 @@ def _advance(
     grad = widen(load(at.grad, elements, VECTOR), keep.dtype)
     gain = grad * factor * share
     stored = read_moment(at.first_moment, 0, at, blocks, elements, VECTOR, LINEAR=True)
-    m = fma(widen(stored, keep.dtype), keep, gain)
+    before = widen(stored, keep.dtype)
+    m = fma(before, keep, gain)
     noise = noise_bits(source[0], source[1], elements, grad)[1] if RULE.stochastic else None
-    write_moment(at.first_moment, 0, at, blocks, elements, m, noise, VECTOR, LINEAR=True)
+    write_moment(
+        at.first_moment, 0, at, blocks, elements, m, noise, VECTOR, linear_change=m - before
+    )
     write(at.weight, elements, fma(m, keep, gain) if RULE.nesterov else m, None, VECTOR)
     return measured(sums, grad, None, None, elements, VECTOR)
 

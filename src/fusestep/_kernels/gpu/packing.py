@@ -73,7 +73,7 @@ def decode_linear(codes: tensor, scales: tensor) -> tensor:
 
 
 @triton.jit
-def encode_linear(x: tensor, noise: tensor | None) -> tuple[tensor, tensor]:
+def encode_linear(x: tensor, change: tensor, noise: tensor) -> tuple[tensor, tensor]:
     bits = _bits(x.to(tl.float32))
     size = tl.minimum(bits & 0x7FFFFFFF, QUIET_NAN)
     # 127 is 2^6 times a mantissa of 63/64. Any larger mantissa carries into the exponent.
@@ -81,9 +81,7 @@ def encode_linear(x: tensor, noise: tensor | None) -> tuple[tensor, tensor]:
     units = _float(size) * _float((254 - scales) << 23)
     # Added to 128, a count of units is left in the mantissa, with 16 bits after the point.
     fixed_point = _bits(units + 128.0) - 0x43000000
-    if noise is None:
-        fixed_point += 0x8000
-    else:
-        fixed_point += noise.to(tl.int32)
+    is_slow = (_bits(change.to(tl.float32)) & 0x7FFFFFFF) < scales << 23
+    fixed_point += tl.where(is_slow, noise.to(tl.int32), 0x8000)
     code = tl.minimum(fixed_point >> 16, 127) | (bits >> 24) & 0x80
     return code.to(tl.uint8), scales.to(tl.uint8)

@@ -129,15 +129,15 @@ def write_moment(
     x: tensor,
     noise: tensor | None,
     VECTOR: constexpr,
-    LINEAR: constexpr = False,
+    linear_change: tensor | None = None,
 ) -> None:
     if at.scales is None:
         write(moment, elements, x, noise, VECTOR)
     else:
         if VECTOR == 1:  # only then can a block be short
             x = tl.where(elements.exist, x, 0.0)
-        if LINEAR:
-            codes, scales = encode_linear(x, noise)
+        if linear_change is not None:
+            codes, scales = encode_linear(x, linear_change, noise)
         else:
             codes, scales = encode(x, noise, MOMENT)
         store(moment, elements, codes, VECTOR)

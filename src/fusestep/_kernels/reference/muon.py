@@ -13,8 +13,9 @@ def momentum(
 ) -> None:
     for update in stored_updates(batch, skip, spec.seed, counts_step=False):
         gain = (1 - spec.momentum) * update.gradient(grad_factor)
-        m = spec.momentum * update.moment("first_moment", linear=True) + gain
-        update.store_moment("first_moment", m, linear=True)
+        before = update.moment("first_moment", linear=True)
+        m = spec.momentum * before + gain
+        update.store_moment("first_moment", m, linear_change=m - before)
         update.store(update.tensors.weight, spec.momentum * m + gain if spec.nesterov else m)
 
 

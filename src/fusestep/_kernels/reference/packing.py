@@ -1,6 +1,7 @@
 """Split weights and moments in bytes, as `contract` states them."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,9 @@ def decode_linear(codes: Tensor, scales: Tensor) -> Tensor:
     return _from_blocks(torch.where(code < 0x80, size, -size), codes.shape)
 
 
-def encode_linear(x: Tensor, row_axes: int, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def encode_linear(
+    x: Tensor, row_axes: int, noise: Tensor | None = None, change: Any = None
+) -> tuple[Tensor, Tensor]:
     """As `encode`. What is not finite becomes 127 of the largest unit, which is infinite."""
     blocks = _in_blocks(x.float(), row_axes)
     size = blocks.abs().view(torch.int32).clamp(max=QUIET_NAN)
@@ -77,6 +80,9 @@ def encode_linear(x: Tensor, row_axes: int, noise: Tensor | None = None) -> tupl
     scales = (((size.amax(-1) + 0x1FFFF) >> 23) - 6).clamp(min=1)
     units = size.view(torch.float32) / (scales[..., None] << 23).view(torch.float32)
     fixed_point = (units.nan_to_num(127).clamp(max=127) * 0x10000).round().int()
-    carry = HALF_UP if noise is None else _in_blocks(noise, row_axes)
+    carry: Any = HALF_UP
+    if noise is not None:
+        moved = _in_blocks(change.float(), row_axes).abs().view(torch.int32)
+        carry = _in_blocks(noise, row_axes).where(moved < scales[..., None] << 23, HALF_UP)
     code = (fixed_point + carry) >> 16 | blocks.signbit() * 0x80
     return _from_blocks(code, x.shape).byte(), scales.byte()

@@ -143,12 +143,13 @@ class StoredUpdate:
             total = self._tracking.sums[self.entry.sums_row, column]
             self.store(total, total + sum_of_squares([x]))
 
-    def store_moment(self, role: str, moment: Tensor, linear: bool = False) -> None:
+    def store_moment(self, role: str, moment: Tensor, linear_change: Tensor | None = None) -> None:
+        """`linear_change` is how far it has moved, if its codes are linear."""
         noise = self._noise.get(role)
         if self.tensors.scales is not None:
             row_axes = self.tensors.scales.ndim - 2
-            if linear:
-                moment, scales = encode_linear(moment, row_axes, noise)
+            if linear_change is not None:
+                moment, scales = encode_linear(moment, row_axes, noise, linear_change)
             else:
                 moment, scales = encode(moment, row_axes, role, noise)
             self.store(self.tensors.scales[..., self._moments.index(role)], scales)

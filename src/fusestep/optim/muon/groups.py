@@ -69,7 +69,13 @@ def muon_groups(
     if groups is None:
         groups = [{"params": list(names)}]
     named = [_with_names(index, group, names) for index, group in enumerate(groups)]
-    return Groups(piece for group in named for piece in split_by_kind(group, kind_of))
+    pieces = Groups(piece for group in named for piece in split_by_kind(group, kind_of))
+    if lost := set().union(*named).difference(*pieces) & {*MUON_ONLY, *ADAMW_ONLY, "eps"}:
+        raise ValueError(
+            f"{sorted(lost)} would have no effect, since no parameter of a group that has them "
+            "goes to the algorithm that takes them"
+        )
+    return pieces
 
 
 def _with_names(index: int, group: Group, names: Mapping[Tensor, str]) -> Group:

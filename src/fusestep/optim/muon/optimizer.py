@@ -29,9 +29,6 @@ _MOMENTUM = Moment("momentum_buffer", "first_moment", linear=True)
 _MUON = Algorithm(
     "Muon", (_MOMENTUM,), needs_step=False, former=(_MOMENTUM._replace(linear=False),)
 )
-# A block's largest code is at least 64. Above this momentum, a step may shrink it by under half a
-# code, so rounding to nearest would never let it decay.
-_MOST_MOMENTUM_FOR_NEAREST = 0.99
 _MOMENTUM_ROLES = ("grad", "first_moment", "scales", "step")
 _DESCENT_ROLES = (*WEIGHT_ROLES, "average", "step")
 
@@ -234,8 +231,6 @@ class Muon(FusedOptimizer):
             return super()._update_run(group, run, decision, seed)
         batch, iteration = run.updates.batch, options.iteration(group)
         momentum = MomentumSpec(float(group["momentum"]), bool(group["nesterov"]), seed)
-        if group["state_dtype"] == "8bit" and momentum.momentum <= _MOST_MOMENTUM_FOR_NEAREST:
-            momentum = momentum._replace(seed=None)  # to nearest, which has the smaller error
         lr = group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"])
         descent = DescentSpec(lr, float(group["weight_decay"]), bool(group["cautious_decay"]), seed)
         first_position = UpdateEntry(*batch.table[run.rows[0]].tolist()).stream

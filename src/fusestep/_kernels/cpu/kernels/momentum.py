@@ -17,9 +17,10 @@ def build(variant: UpdateVariant) -> Callable[[int], None]:
     def update(job: MomentumJob, key: Vec, stored: Stored) -> None:
         grad = stored.gradient()
         gain = grad * job.grad_factor * (1.0 - job.momentum)
-        m = fma(stored.load("first_moment", linear=True), job.momentum, gain)
+        before = stored.load("first_moment", linear=True)
+        m = fma(before, job.momentum, gain)
         noise = stored.noise(key, grad, variant.stochastic)[1]
-        stored.store_moment("first_moment", m, noise, linear=True)
+        stored.store_moment("first_moment", m, noise, linear_change=m - before)
         stored.span("weight").store(where(job.nesterov != 0, fma(m, job.momentum, gain), m))
 
     return update_kernel(MomentumJob, variant, prepare, update)

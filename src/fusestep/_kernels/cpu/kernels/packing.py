@@ -54,7 +54,7 @@ def decode_linear(code: Vec, scale: Vec) -> Vec:
     return (size.view(I32) | (code >> 7) << 31).view(F32)
 
 
-def encode_linear(x: Vec, noise: Vec | None) -> tuple[Vec, Vec]:
+def encode_linear(x: Vec, change: Vec, noise: Vec) -> tuple[Vec, Vec]:
     bits = x.to(F32).view(I32)
     size = _smaller(bits & 0x7FFFFFFF, QUIET_NAN)
     # 127 is 2^6 times a mantissa of 63/64. Any larger mantissa carries into the exponent.
@@ -62,5 +62,6 @@ def encode_linear(x: Vec, noise: Vec | None) -> tuple[Vec, Vec]:
     per_unit = (((scale ^ 0xFF) - 1) << 23).view(F32)  # the exponent 254 - scale
     # Added to 128, a count of units is left in the mantissa, with 16 bits after the point.
     fixed_point = fma(size.view(F32), per_unit, 128.0).view(I32) - _BITS_OF_128
-    count = (fixed_point + (HALF_UP if noise is None else noise)) >> 16
+    is_slow = (change.to(F32).view(I32) & 0x7FFFFFFF) < scale << 23
+    count = (fixed_point + where(is_slow, noise, HALF_UP)) >> 16
     return _smaller(count, 127) | (bits >> 31) << 7, scale

@@ -93,10 +93,16 @@ class Stored:
         index = lane_order(self.lanes, self.paired) + (self.entry.first_element + self.i)
         return noise_bits(key, index, grad.to(F32).view(I32))
 
-    def store_moment(self, role: str, x: Vec, noise: Vec | None, linear: bool = False) -> None:
+    def store_moment(
+        self, role: str, x: Vec, noise: Vec | None, linear_change: Vec | None = None
+    ) -> None:
+        """`linear_change` is how far it has moved, if its codes are linear."""
         if self.dtypes.scales is not None:
             x = self.span(role).pad(x, 0.0)
-            x, new_scale = encode_linear(x, noise) if linear else encode(x, noise, role)
+            if linear_change is None:
+                x, new_scale = encode(x, noise, role)
+            else:
+                x, new_scale = encode_linear(x, linear_change, noise)
             self._scale(role).store(new_scale.shuffle([0]))
         self.span(role).store(x, noise)
 

@@ -63,6 +63,7 @@ class Flows:
 
     def __init__(self) -> None:
         self.unread: set[nn.Module] = set()  # those whose source says nothing of their layers
+        self.summed: set[nn.Module | str] = set()  # whose output is added to another's
         self._known: dict[tuple[nn.Module, str], Flow] = {}
 
     def of(self, module: nn.Module, method: str = "forward") -> Flow:
@@ -146,6 +147,8 @@ class _Reader:
                         self._assign(target, sources, modules)
                 case ast.AnnAssign(target=target, value=ast.expr() as value):
                     self._assign(target, self._value(value), self._submodules(value))
+                case ast.AugAssign(target=ast.Name() as target, op=ast.Add(), value=value):
+                    self._add_to(target, self._sum(self._value(target), self._value(value)))
                 case ast.AugAssign(target=target, value=value):
                     self._add_to(target, self._value(value))
                 case ast.Expr(value=ast.Call(func=function, args=args) as call):
@@ -262,6 +265,8 @@ class _Reader:
                 return _union(map(self._value, args))
             case ast.Call():
                 return self._call(node)
+            case ast.BinOp(left=left, op=ast.Add(), right=right):
+                return self._sum(self._value(left), self._value(right))
             case ast.IfExp(body=body, orelse=orelse):
                 return self._value(body) | self._value(orelse)
             case ast.NamedExpr(target=target, value=value):
@@ -271,6 +276,11 @@ class _Reader:
             self._assign(loop.target, self._value(loop.iter), self._members(loop.iter))
         children = (c for c in ast.iter_child_nodes(node) if not isinstance(c, ast.comprehension))
         return _union(map(self._value, children))
+
+    def _sum(self, left: Sources, right: Sources) -> Sources:
+        if left and right and left != right:
+            self.flows.summed |= left | right
+        return left | right
 
     def _layers(self, node: ast.expr) -> list[nn.Module]:
         return list(filter(is_layer, self._submodules(node)))

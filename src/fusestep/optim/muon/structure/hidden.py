@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from torch import nn
 
@@ -17,16 +18,19 @@ def hidden_layers(model: nn.Module) -> set[nn.Module]:
     for flow in map(flows.of, model.modules()):
         feeding = flow.consumed - flow.returned - returned
         hidden.update(layer for layer in feeding if isinstance(layer, nn.Module))
-    hidden.update(module for module in model.modules() if isinstance(module, RECURRENT))
+    # A recurrent layer reads its own output, but its projection may be the model's head.
+    recurrent = (module for module in model.modules() if isinstance(module, RECURRENT))
+    hidden.update(module for module in recurrent if not getattr(module, "proj_size", 0))
+    widths_read = {widths.inputs for widths in layers_in(model).values()}
     # A model may also return its hidden states, which does not make heads of its blocks.
     for container in model.modules():
         if isinstance(container, CONTAINERS):
             for member in container.children():
-                hidden.update(_hidden_in_block(member, flows))
+                hidden.update(_hidden_in_block(member, flows, widths_read))
     return hidden
 
 
-def _hidden_in_block(block: nn.Module, flows: Flows) -> Iterator[nn.Module]:
+def _hidden_in_block(block: nn.Module, flows: Flows, widths_read: set[int]) -> Iterator[nn.Module]:
     """A block adds branches to a stream, whereas a head is a chain that ends in its own width."""
     flow = flows.of(block)
     if len(flow.returned) < 2 or isinstance(block, nn.ModuleList | nn.ModuleDict):
@@ -35,14 +39,22 @@ def _hidden_in_block(block: nn.Module, flows: Flows) -> Iterator[nn.Module]:
     if block in flows.unread and not any("Norm" in type(m).__name__ for m in block.modules()):
         return
     layers = layers_in(block)
-    yield from filter(expert_stacks, block.modules())
+
+    def may_be_a_head(module: nn.Module) -> bool:
+        """The block returns its output as it is."""
+        is_known = flows.unread.isdisjoint(block.modules())
+        return is_known and module in flow.returned - flow.consumed - flows.summed
+
+    yield from filterfalse(may_be_a_head, filter(expert_stacks, block.modules()))
 
     def is_read_here(layer: nn.Module) -> bool:
         width = layers[layer].outputs
         return any(its.inputs == width for other, its in layers.items() if other is not layer)
 
     for layer in layers:
-        if layer in flow.consumed or is_read_here(layer):
+        joins_a_stream = layer in flows.summed and layers[layer].outputs in widths_read
+        fits = joins_a_stream or (is_read_here(layer) and not may_be_a_head(layer))
+        if layer in flow.consumed or fits:
             yield layer
     # Where there is no source to read, a fused projection is known by the layer that follows it.
     for module in flows.unread.intersection(block.modules()):

@@ -1,5 +1,6 @@
 """The modules that multiply by a matrix, and how each stores it."""
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -77,7 +78,10 @@ def expert_stacks(module: nn.Module) -> list[Tensor]:
 
 def stores_inputs_first(module: nn.Module) -> bool:
     """`nn.Linear` stores its outputs first. Only the libraries' own marks say otherwise."""
-    if isinstance(module, TRANSPOSED_CONVOLUTIONS) or hasattr(module, "nf"):
+    if isinstance(module, TRANSPOSED_CONVOLUTIONS):
+        # Where its windows overlap, their places are summed, and are no outputs of their own.
+        return all(map(operator.ge, module.stride, module.kernel_size))
+    if hasattr(module, "nf"):
         return True
     if hasattr(module, "is_transposed"):  # transformers' experts
         return bool(module.is_transposed)
