@@ -40,6 +40,12 @@ def takes_any_op(tensor: Tensor) -> bool:
 not_compiled: Callable[[Function], Function] = torch._disable_dynamo  # type: ignore[assignment]
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler too."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def compile_only_inlined(function: Callable[..., Any]) -> None:
     """torch.compile may trace it as part of its caller, but will not compile it by itself.
 

@@ -1,6 +1,7 @@
 """What passes between the host and a GPU: uploads, waits, CUDA graphs and torch's GEMM settings."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -260,3 +261,38 @@ def test_muon_does_not_sum_in_float16_either(float16_accumulation):
         return weight.detach().cpu()
 
     assert (update("cuda") - update("cpu")).norm() < 1e-4 * update("cpu").norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_linear_loss_compiles_whole(dtype):
+    x, head = operands(dtype=dtype)
+    compiled = torch.compile(fusestep.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    expected = fusestep.linear_cross_entropy(x, head, zeros(x))
+    torch.testing.assert_close(compiled(x, head, zeros(x)), expected)
+
+
+def test_an_option_on_the_device_is_checked():
+    with pytest.raises(ValueError, match="max_grad_norm is tensor"):
+        stepping(fusestep.AdamW, max_grad_norm=torch.tensor(-1.0, device="cuda"))
+
+
+def test_replays_go_on_after_an_eager_step_and_a_load():
+    def run(is_captured):
+        torch.manual_seed(0)
+        rate = torch.tensor(0.1, device="cuda")
+        optimizer, param = stepping(fusestep.AdamW, lr=rate, max_grad_norm=1.0)
+        optimizer.step()
+        saved = copy.deepcopy(optimizer.state_dict())
+        graph = torch.cuda.CUDAGraph()
+        with optimizer.reporting() as report:
+            if is_captured:
+                with torch.cuda.graph(graph):
+                    optimizer.step()
+            rate.mul_(3)
+            optimizer.step()
+            optimizer.load_state_dict(saved)
+            param.grad.mul_(10)
+            (graph.replay if is_captured else optimizer.step)()
+        return param, optimizer.grad_norm, report.grad_norm, optimizer.state[param]
+
+    torch.testing.assert_close(run(True), run(False), atol=0, rtol=0)

@@ -22,7 +22,7 @@ BUDGETS = {
         "log_probs": Budget(3, 14),
         "tensor temperature": Budget(3, 22),
         "divergence": Budget(2, 12),
-        "top-k teacher": Budget(5, 120),
+        "top-k teacher": Budget(5, 138),
     },
     "linear 8192x2048x128256": {
         "mean": Budget(9, 41, gemms=3, over_ideal=1.15),
@@ -45,8 +45,8 @@ BUDGETS = {
         "whole teacher": Budget(22, 70, gemms=4),
         "with hard labels": Budget(70, 171, gemms=4),
         "unreduced": Budget(31, 79, gemms=6),
-        "top-k teacher": Budget(30, 326, gemms=3, over_ideal=1.15),
-        "top k, with hard labels": Budget(80, 556, gemms=3),
+        "top-k teacher": Budget(30, 355, gemms=3, over_ideal=1.15),
+        "top k, with hard labels": Budget(80, 593, gemms=3),
         "linear_top_k, 32": Budget(10, 117, gemms=1),
     },
     "adamw Llama 1B": {

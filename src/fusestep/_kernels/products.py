@@ -20,4 +20,6 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, beta: float = 0, alpha: float = 
     if backend_for(out.device) is cpu and gemm.is_worthwhile(out, a, b):
         gemm.multiply(out, a, b, beta, alpha)
         return out
+    if out.dtype is torch.float16 and out.is_cuda and sums_in_float16():
+        return out.copy_(multiply(out.float(), a.float(), b.float(), beta, alpha))
     return (out.addmm_ if out.ndim == 2 else out.baddbmm_)(a, b, beta=beta, alpha=alpha)

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._dtensor import local_part
-from .._kernels.transfers import is_capturing
+from .._kernels.transfers import is_capturing, refuse_host_read_in_capture
 from .._kernels.updates.launches import Launch, launches
 from .._torch import GradScalerProtocol, enclosing_zero_optimizer, flattened_by_fsdp, not_compiled
-from . import average, moments, weights
+from . import average, moments, replays, weights
 from .average_in_model import holding_averages
 from .blocks import EagerBlock, OpenBlocks
 from .checkpoint import FORMAT_VERSION, VERSION_KEY, read_checkpoint
@@ -112,7 +112,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
 
     @property
     def step_skipped(self) -> Tensor:
-        return torch.tensor(False) if self._last.skip is None else self._last.skip
+        return torch.tensor(False, device="cpu") if self._last.skip is None else self._last.skip
 
     def _scaler_may_skip(self) -> None:
         norm = torch.tensor(math.inf) if norm_limits(self.param_groups).names() else None
@@ -186,7 +186,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         if len(moving.params) < len(members.params):
             average.drop_unwanted(self.param_groups, self.state)
         resting = self._resting_work(members)
-        self._last = decision = self._decide(work)
+        self._last = decision = StepDecision(*blocks.decisions.of(self._decide(work)))
         if blocks.reporter is not None:
             blocks.reporter.watch(work)
         if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
@@ -332,6 +332,10 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         work = Work(members, storages, self.state)
         if is_capturing():
             work.require_replayable()
+            for name, value in (item for group in self.param_groups for item in group.items()):
+                if isinstance(value, Tensor) and not name.endswith("lr"):
+                    refuse_host_read_in_capture(name, value)
+            self._blocks.was_captured = True
         return work
 
     def _decide(self, work: Work) -> StepDecision:
@@ -405,6 +409,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             torch.uint8
         """
         self._blocks.require_own_weights("convert_state")
+        if self._blocks.was_captured:
+            raise RuntimeError(f"convert_state would make new tensors, but {replays.REMEDY}")
         if unknown := options.keys() - {"weight_update", "state_dtype"}:
             raise TypeError(f"got {sorted(unknown)}: expected weight_update or state_dtype")
         for group in self.param_groups:
@@ -439,6 +445,7 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         """
         self._blocks.require_own_weights("load_state_dict")
         state: dict[Any, State] = {}
+        live = dict(self.state) if self._blocks.was_captured else {}, self.param_groups
 
         # torch would cast the state to the parameters' dtypes, so it is given only the groups.
         def take_state(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -446,6 +453,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
                 found, groups = read_checkpoint(
                     checkpoint, self.param_groups, self.state, self._check_group, self._storage
                 )
+            if self._blocks.was_captured:
+                replays.require_same_forms(self.state, found)
             state.update(found)
             self.param_groups = groups
             numbered = [group | {"params": range(len(group["params"]))} for group in groups]
@@ -456,6 +465,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
+        if self._blocks.was_captured:
+            replays.load_in_place(*live, self.state, self.param_groups)
         self.defaults.update(norm_limits(self.param_groups)._asdict())  # for a group added later
 
     @not_compiled

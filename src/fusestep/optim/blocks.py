@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from .._torch import not_compiled
+from .replays import SharedResults
 from .report import Reporter
 
 Value = TypeVar("Value")
@@ -21,6 +22,8 @@ class OpenBlocks:
     after_backward: bool = False  # the last step was such a block's
     reporter: Reporter | None = None  # in `reporting`
     own_weights: dict[Tensor, Tensor] | None = None  # in `ema_weights`: the parameters' own values
+    was_captured: bool = False  # in `torch.cuda.graph`, now or earlier
+    decisions: SharedResults = field(default_factory=SharedResults)
 
     def require_own_weights(self, action: str) -> None:
         if self.own_weights is not None:

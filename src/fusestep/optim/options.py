@@ -30,7 +30,7 @@ def require_number(name: str, value: Any, low: float, high: float, expected: str
             refuse_host_read_in_capture(name, value)
         elif value.is_cpu:  # The kernels read only a rate that is on their device.
             refuse_host_read_in_capture(name, value, "put it on the parameters' device")
-        if not value.is_cpu:  # reading it would stall the device
+        else:  # The host reads every other option anyway.
             return
     try:
         valid = low <= value < high

@@ -13,6 +13,7 @@ from .._kernels.contract import COLUMN, WEIGHT_ROLES, Sums, Tracking
 from .._kernels.reference.sums import widest_dtype
 from .._kernels.updates.launches import launches, tracked, with_tensors
 from .clipping import Sharding, sharding_of, summed_over_ranks
+from .replays import SharedResults
 from .work import Work
 
 
@@ -83,6 +84,7 @@ class Reporter:
     def __init__(self) -> None:
         self.report = Report()
         self._entries: list[_Entry] = []
+        self._shared = SharedResults()
 
     def expect_skip(self, measure: Callable[[], None]) -> None:
         """`measure` is called when the report is needed, unless a step comes first."""
@@ -136,7 +138,8 @@ class Reporter:
         if loss_scale is not None:
             norms[Sums().grad] /= loss_scale.reshape(()).to(norms)
         is_wide = any(entry.dtype is torch.float64 for entry in entries)
-        report._norms = norms.to(norms.dtype if is_wide else torch.float32).contiguous()
+        norms = norms.to(norms.dtype if is_wide else torch.float32).contiguous()
+        (report._norms,) = self._shared.of([norms])
 
 
 def _global_sums(entries: list[_Entry]) -> Tensor:

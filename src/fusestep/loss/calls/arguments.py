@@ -28,6 +28,8 @@ def check_reduction(reduction: str, allowed: tuple[str, ...] = REDUCTIONS) -> No
 def checked_ignore_index(ignore_index: int) -> int:
     if not isinstance(ignore_index, int) and not hasattr(ignore_index, "__index__"):
         raise TypeError(f"ignore_index is {ignore_index!r}: expected an integer")
+    if isinstance(ignore_index, Tensor):
+        refuse_host_read_in_capture("ignore_index", ignore_index)
     if not -(2**63) <= int(ignore_index) < 2**63:
         raise ValueError(f"ignore_index is {ignore_index}: expected a 64-bit integer")
     return int(ignore_index)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._kernels import products
 from ..._kernels.contract import working_dtype
 from ..._kernels.products import sums_in_float16
+from ..._torch import constant_when_compiled
 
 PROCESSOR: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # AVX512-BF16, AMX or Arm's BF16. Without one, bfloat16 GEMMs are many times slower than float32.
@@ -17,6 +18,7 @@ HAS_BFLOAT16_HARDWARE = torch.backends.mkldnn.is_available() and any(
 )
 
 
+@constant_when_compiled  # A graph cannot read the setting. `multiply` asks again as it runs.
 def _has_gemms(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the device has hardware for GEMMs of a 16-bit dtype that sum in float32."""
     if device.type == "cuda" and dtype is torch.float16:
