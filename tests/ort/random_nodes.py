@@ -87,6 +87,7 @@ def moved_to_an_input(draw, opset, x, name, values, **attributes):
 
 @makes("Abs Neg Sign Floor Ceil Round Exp Erf Tanh Sigmoid Relu Sin Cos Tan Atan Sinh Cosh")
 @makes("Softplus Softsign HardSwish Mish IsNaN Identity Size NonZero")
+@makes("Acos Acosh Asin Asinh Atanh")
 def _(draw):
     return [draw.numbers(*draw.shape()) * draw.one_of(1, 1, 10)], {}
 

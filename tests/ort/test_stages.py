@@ -5,12 +5,17 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from fusestep import ort
 
+onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 parser = pytest.importorskip("onnx.parser")
 
+NEEDS_NARROW_TYPES = pytest.mark.skipif(
+    Version(onnx.__version__) < Version("1.19"), reason="it holds them as integers"
+)
 ONE = np.ones(2, "f")
 
 
@@ -89,10 +94,63 @@ def test_a_sequence_grows_at_its_end():
 
 
 def test_a_dtype_with_no_checked_kernel_is_refused():
-    with pytest.raises(NotImplementedError, match=r"Asinh node .* cannot run on .*float64"):
-        session("(double[2] x) => (double[2] y) { a = Erf(x)  y = Asinh(a) }").run(
-            None, {"x": [1, 2]}
-        )
+    graph = session("""(double[1, 1, 2] x) => (double[1, 1, 2] y) {
+        a = Erf(x)  y = LpPool<kernel_shape = [1]>(a)
+    }""")
+    with pytest.raises(NotImplementedError, match=r"LpPool node .* cannot run on .*float64"):
+        graph.run(None, {"x": [[[1, 2]]]})
+
+
+def test_float16_overflows_between_two_nodes_of_one_stage():
+    graph = session("(float16[2] x) => (float16[2] y) { square = Mul(x, x)  y = Div(square, x) }")
+    assert graph.run(None, {"x": [1e-4, 300]})[0].tolist() == [0, np.inf]
+
+
+def test_a_scan_rounds_its_16_bit_state_at_each_turn():
+    graph = session("""(float16 start, float16[4] x) => (float16 last, float16[4] all) {
+        last, all = Scan<
+            num_scan_inputs = 1, scan_input_directions = [1],
+            body = turn (float16 a, float16 b) => (float16 c, float16 d) {
+                c = Add(a, b)  d = Neg(c)
+            }
+        >(start, x)
+    }""")
+    last, scanned = graph.run(None, {"start": 2048, "x": [4, 1, 1, 1]})
+    assert (last, scanned.tolist()) == (2052, [-2048, -2048, -2048, -2052])
+
+
+@NEEDS_NARROW_TYPES
+def test_float8_keeps_its_values_from_stage_to_stage():
+    text = """(float[2] x) => (float[2] y) {
+        codes = Cast<to = 17>(x)  scale = com.microsoft.ReduceAllL2(x)
+        y = DequantizeLinear(codes, scale)
+    }"""
+    assert session(text, 21).run(None, {"x": [3, 4]})[0].tolist() == [15, 20]
+
+
+def test_the_newest_opset_a_functions_default_and_a_choice_of_bools():
+    text = """(float[2] x, bool[2] on) => (float[2] y, bool[2] z) {
+        y = own.Leak(x)  z = Where(on, on, on)
+    }
+    <domain: "own", opset_import: ["": OPSET]>
+    Leak <slope: float = 0.5> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
+    newest = onnx.defs.onnx_opset_version()
+    graph = session(text.replace("OPSET", str(newest)), f'{newest}, "own": 1')
+    y, z = graph.run(None, {"x": [-1, 1], "on": [True, False]})
+    assert (y.tolist(), z.tolist()) == ([-0.5, 1], [True, False])
+
+
+def test_state_is_still_state_after_an_if_and_an_erasure():
+    graph = session("""(float[2] x, bool on, float rate) => (bool[1] done) <float[2] w = {0, 0}> {
+        same = If<
+            then_branch = yes () => (float[2] a) { a = com.microsoft.InPlaceAccumulator(w, x) },
+            else_branch = no () => (float[2] b) { b = Neg(x) }
+        >(on)
+        both = SequenceConstruct(same, x)  weights = SequenceErase(both)
+        grads = SequenceConstruct(x)  done = com.microsoft.SGDOptimizerV2(rate, weights, grads)
+    }""")
+    graph.run(None, {"x": ONE, "on": True, "rate": 3})
+    assert graph.state["w"].tolist() == [-2, -2]
 
 
 NOISE = {

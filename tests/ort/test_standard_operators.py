@@ -15,6 +15,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 from tests.ort.test_layers import model  # noqa: E402
 
 DRAWS = 40
+WIDE_RESULTS = ("ConstantOfShape", "EyeLike", "LayerNormalization")
 FLOATING_INPUTS = {"Resize": 1}  # Its scales are always float32.
 
 
@@ -87,3 +88,14 @@ def test_bfloat16_is_float32_rounded_once(name):
         expected = theirs.astype(bfloat16) if theirs.dtype == np.float32 else theirs
         assert (ours.dtype, ours.tobytes()) == (expected.dtype, expected.tobytes()), case
     assert len(results) >= 3
+
+
+def test_float16_is_float32_rounded_once():
+    count = 0
+    for name in MAKERS.keys() - {"Cast", "CastLike"}:  # Their float32 results stay so.
+        for ours, theirs, _, case in compared(name, np.float16, range(3)):
+            with np.errstate(over="ignore"):
+                np.testing.assert_array_equal(ours, theirs.astype(ours.dtype), err_msg=case)
+            assert ours.dtype != np.float32 or name in WIDE_RESULTS, case
+            count += 1
+    assert count > 200

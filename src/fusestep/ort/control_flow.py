@@ -1,8 +1,8 @@
-"""If and Loop, around operators of ours. onnxruntime runs any others by itself."""
+"""If, Loop and Scan, around nodes that onnxruntime cannot run by itself."""
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,4 +43,27 @@ def _stacked(scan: list[Any], declared: Any) -> np.ndarray:
     return np.empty(shape, helper.tensor_dtype_to_np_dtype(kind.elem_type or 1))
 
 
-CONTROL_FLOW = {"If": _if, "Loop": _loop}
+def _scan(node: NodeProto, bodies: Bodies, values: Values) -> list[Any]:
+    given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    states = len(node.input) - given["num_scan_inputs"]
+
+    def layouts(side: str, arrays: Sequence[Any]) -> Iterator[tuple[Any, int, int]]:
+        """Each array, its axis, and its step along that."""
+        axes = given.get(f"scan_{side}_axes", [0] * len(arrays))
+        backwards = given.get(f"scan_{side}_directions", [0] * len(arrays))
+        return zip(arrays, axes, (-1 if flag else 1 for flag in backwards), strict=True)
+
+    carried = [values[name] for name in node.input[:states]]
+    inputs = layouts("input", [values[name] for name in node.input[states:]])
+    scans: list[list[Any]] = [[] for _ in given["body"].output[states:]]
+    for rows in zip(*(np.moveaxis(x, axis, 0)[::step] for x, axis, step in inputs), strict=True):
+        feeds = zip(given["body"].input, (*carried, *map(np.asarray, rows)), strict=True)
+        results = bodies["body"](values | {value.name: x for value, x in feeds})
+        carried = results[:states]
+        for scan, result in zip(scans, results[states:], strict=True):
+            scan.append(np.array(result))
+    stacks = layouts("output", list(map(_stacked, scans, given["body"].output[states:])))
+    return [*carried, *(np.moveaxis(x[::step], 0, axis) for x, axis, step in stacks)]
+
+
+CONTROL_FLOW = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnx.inliner
+import torch
 from onnx import NodeProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from .bfloat16 import has_bfloat16
 from .control_flow import CONTROL_FLOW
+from .narrow_types import stated_types
 from .nodes import HostedNode, all_or_nothing
 from .operators import CHECKED_IN_ONNX, OPERATORS, STAND_INS, link_gradients
 from .order import batches, names_read, within
@@ -55,20 +56,39 @@ def _missing(graph: onnx.GraphProto) -> Iterator[str]:
             yield f"{node.op_type} around a training or random operator"
 
 
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx's inliner would lose the default values of a function's attributes."""
+    defaults = {(each.domain, each.name): each.attribute_proto for each in model.functions}
+    for owner in (model.graph, *model.functions):
+        for node in (inner for outer in owner.node for inner in within(outer)):
+            given = {attribute.name for attribute in node.attribute}
+            own = defaults.get((node.domain, node.op_type), ())
+            node.attribute.extend(default for default in own if default.name not in given)
+    return onnx.inliner.inline_local_functions(model, convert_version=True)
+
+
 def load(model: onnx.ModelProto) -> "Program":
-    model = onnx.inliner.inline_local_functions(model) if model.functions else copy.deepcopy(model)
+    model = copy.deepcopy(model)
+    opsets = {
+        each.domain: each.version
+        for owner in (*model.functions, model)
+        for each in owner.opset_import
+    }
+    if model.functions:
+        model = _inlined(model)
     for node in (inner for outer in model.graph.node for inner in within(outer)):
         node.domain = "" if node.domain == "ai.onnx" else node.domain
     if missing := sorted(set(_missing(model.graph))):
         raise NotImplementedError(f"fusestep cannot run these operators: {', '.join(missing)}")
     is_real = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16).name == "bfloat16"
-    if has_bfloat16(model.graph) and not is_real:  # It would be held as integers.
+    if (
+        onnx.TensorProto.BFLOAT16 in stated_types(model.graph) and not is_real
+    ):  # It would be held as integers.
         raise NotImplementedError(
             f"the graph uses bfloat16, which needs onnx 1.19 or later, not {onnx.__version__}"
         )
     # 1.19.2 imports every domain that it knows, some in versions that onnxruntime refuses.
     used = {"", *(inner.domain for node in model.graph.node for inner in within(node))}
-    opsets = {each.domain: each.version for each in model.opset_import}
     opsets.setdefault("", opsets.get("ai.onnx", 17))
     return Program(model.graph, {domain: opsets.get(domain, 1) for domain in used})
 
@@ -115,12 +135,12 @@ class Program:
         return _Step(run, names_read([node]), list(filter(None, node.output)))
 
     def _control_flow(self, node: NodeProto) -> Runner:
-        programs = {a.name: Program(a.g, self.opsets) for a in node.attribute}
+        programs = {a.name: Program(a.g, self.opsets) for a in node.attribute if a.HasField("g")}
         bodies = {name: partial(each._run, each.output_names) for name, each in programs.items()}
 
         def run(values: Values, wanted: Sequence[str]) -> Values:
             results = CONTROL_FLOW[node.op_type](node, bodies, values)
-            return dict(zip(node.output, map(_copied, results), strict=False))
+            return dict(zip(node.output, results, strict=False))
 
         return run
 
@@ -169,5 +189,9 @@ class Program:
     ) -> list[Any]:
         """Copies of the named values. `state` may be updated in place."""
         # Overflow is an ordinary event under a loss scale, and ONNX Runtime does not warn of it.
-        with all_or_nothing(state, undoes), np.errstate(over="ignore", invalid="ignore"):
+        with (
+            all_or_nothing(state, undoes),
+            np.errstate(over="ignore", invalid="ignore"),
+            torch.autocast("cpu", enabled=False),
+        ):
             return list(map(_copied, self._run(names, feeds)))

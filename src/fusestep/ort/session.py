@@ -47,7 +47,7 @@ class Session:
             return {name: value.copy() for name, value in self._state.items()}
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        """Run every node, and return the named values (the graph's outputs for None).
+        """Make every update, and return the named values (the graph's outputs for None).
 
         A run that fails leaves the state and the feeds as they were.
         """

@@ -11,9 +11,9 @@ import torch
 from onnx import NodeProto, helper
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
-from .bfloat16 import in_float32, narrowed, widened
+from . import narrow_types
 from .files import ArtifactError
-from .order import names_read, subgraphs
+from .order import names_read, subgraphs, within
 
 Values = dict[str, Any]  # arrays, and lists of them
 Runner = Callable[[Values, Sequence[str]], Values]  # It gives at least the named results.
@@ -26,7 +26,10 @@ _ERRORS = (
     bindings.RuntimeException,
 )
 _ONLY_CLAIM_FLOAT64 = ("GRU", "LSTM")  # Their sessions load, and then fail.
+_DOUBLE = onnx.TensorProto.DOUBLE
+_BFLOAT16 = onnx.TensorProto.BFLOAT16
 _IR_VERSION = 10
+_KNOWN_OPSET = 21  # to every supported onnxruntime
 _MOST_EMBEDDED_BYTES = 1 << 16
 
 
@@ -45,10 +48,24 @@ def is_known(node: NodeProto) -> bool:
     return schema.has_function or schema.has_context_dependent_function
 
 
+def _is_embedded(constant: np.ndarray) -> bool:
+    """A large one is fed, to spare a copy. But one of 8 or 4 bits might have to be widened."""
+    return constant.nbytes <= _MOST_EMBEDDED_BYTES or constant.itemsize == 1
+
+
+def _lowest_equal_opset(nodes: Sequence[NodeProto], opset: int) -> int:
+    """onnx stamps a model with its newest opset, which onnxruntime may not know yet."""
+    if opset <= _KNOWN_OPSET:
+        return opset
+    kinds = {inner.op_type for node in nodes for inner in within(node) if not inner.domain}
+    schemas = [onnx.defs.get_schema(kind, opset) for kind in kinds if onnx.defs.has(kind)]
+    return max([_KNOWN_OPSET, *(schema.since_version for schema in schemas)])
+
+
 def _dtype(value: Any) -> Any:
     """For a sequence, a tuple of its members' one."""
     if isinstance(value, list):
-        return (value[0].dtype if value else getattr(value, "dtype", np.dtype("f")),)
+        return (value[0].dtype if value else np.dtype("f"),)
     return value.dtype
 
 
@@ -92,8 +109,7 @@ class Stage:
         self.stand_in = stand_in
         self.reads = names_read(nodes)
         self.writes = [name for node in nodes for name in node.output if name]
-        small = {name for name in self.reads if name in constants}
-        self.embedded = {name for name in small if constants[name].nbytes <= _MOST_EMBEDDED_BYTES}
+        self.embedded = [n for n in self.reads if n in constants and _is_embedded(constants[n])]
         self.fed = [name for name in self.reads if name not in self.embedded]
         self._runners: dict[Any, Runner] = {}
 
@@ -114,15 +130,12 @@ class Stage:
             list(map(helper.make_empty_tensor_value_info, wanted)),
             [onnx.numpy_helper.from_array(self.constants[name], name) for name in self.embedded],
         )
-        imports = [helper.make_opsetid(*opset) for opset in self.opsets.items()]
+        opsets = {**self.opsets, "": _lowest_equal_opset(self.nodes, self.opsets[""])}
+        imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
         model = helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
         try:
-            if np.float64 in dtypes and any(
-                node.op_type in _ONLY_CLAIM_FLOAT64 for node in self.nodes
-            ):
-                raise bindings.NotImplemented("it has no kernel in float64")
-            bfloat16 = in_float32(model)
-            return functools.partial(self._on_onnxruntime, _session(model, threads), bfloat16)
+            types = self._prepared(model)
+            return functools.partial(self._on_onnxruntime, _session(model, threads), types)
         except _ERRORS as error:
             if len(self.nodes) > 1:
                 return self._in_halves()
@@ -136,16 +149,41 @@ class Stage:
                 f"{dict(zip(self.fed, map(str, dtypes), strict=True))}: {error}"
             ) from None
 
+    def _prepared(self, model: onnx.ModelProto) -> dict[str, int]:
+        """Rewrites its narrow values, and gives the types that all values had."""
+        types = narrow_types.inferred_types(model)
+        for node in self.nodes:
+            if node.op_type in _ONLY_CLAIM_FLOAT64 and types.get(node.input[0]) == _DOUBLE:
+                raise bindings.NotImplemented("it has no kernel in float64")
+        if halves := narrow_types.stated_types(model.graph).intersection(narrow_types.HALVES):
+            untyped = set(self.writes) - types.keys()
+            if any(map(subgraphs, self.nodes)) or (untyped and len(self.nodes) > 1):
+                raise bindings.NotImplemented("its 16-bit values cannot all be rounded")
+            narrow_types.hold_halves_in_float32(model.graph, types)
+            # onnx does not know onnxruntime's own operators, whose results follow their inputs.
+            types |= dict.fromkeys(untyped, min(halves))
+        narrow_types.exchange_smaller_as_float32(model.graph, types)
+        return types
+
     def _on_onnxruntime(
-        self, session: Any, bfloat16: set[str], values: Values, wanted: Sequence[str]
+        self, session: Any, types: dict[str, int], values: Values, wanted: Sequence[str]
     ) -> Values:
-        feeds = {name: values[name] for name in self.fed}
-        feeds |= {name: widened(feeds[name]) for name in bfloat16.intersection(feeds)}
+        feeds = {}
+        for name in self.fed:
+            value = values[name]
+            if types[name] in narrow_types.HALVES or types[name] > _BFLOAT16:
+                value = narrow_types.converted(value, np.float32)
+            feeds[name + narrow_types.WIDE * (types[name] > _BFLOAT16)] = value
         try:
-            results = dict(zip(wanted, session.run(wanted, feeds), strict=True))
+            results = dict(zip(wanted, session.run(None, feeds), strict=True))
         except _ERRORS as error:
             raise ArtifactError(error) from None
-        return results | {name: narrowed(results[name]) for name in bfloat16.intersection(wanted)}
+        for name, result in results.items():
+            is_narrow = types.get(name) in narrow_types.HALVES or types.get(name, 0) > _BFLOAT16
+            if is_narrow and _dtype(result) in (np.float32, (np.float32,)):
+                dtype = helper.tensor_dtype_to_np_dtype(types[name])
+                results[name] = narrow_types.converted(result, dtype)
+        return results
 
     def _in_halves(self) -> Runner:
         """To single out the nodes that it cannot run."""

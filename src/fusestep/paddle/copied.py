@@ -19,7 +19,8 @@ _APIS: dict[str, Any] = {
 _OWNERS = {"F", "paddle", "nn", "functional", "layer", "loss"}
 _MARGIN = re.compile(r"[ \t]*(?:(?:>>>|\.\.\.) +)?")
 _NOT_OPTIONS = {"input", "logits", "label", "target", "weight", "name"}
-_MOST_STRAYS = 200  # After each, Python 3.11 may scan the rest of the line again.
+# Characters. After each one that is no token, Python 3.11 may scan the rest of the line again.
+_MOST_RESCANNED = 500_000
 _OPENING, _CLOSING = set("([{"), set(")]}")
 
 
@@ -32,11 +33,12 @@ def _tokens(lines: list[str]) -> list[tokenize.TokenInfo]:
         return row, column + margins[min(row, len(lines)) - 1]
 
     found = []
-    strays = 0
+    rescanned = 0
     try:
         for token in tokenize.generate_tokens(io.StringIO(flush_left).readline):
-            strays += token.type == tokenize.ERRORTOKEN
-            if strays > _MOST_STRAYS:
+            if token.type == tokenize.ERRORTOKEN:
+                rescanned += len(token.line)
+            if rescanned > _MOST_RESCANNED:
                 raise ReadError(*in_lines(*token.start), "too much of the text is not Python")
             if token.string.strip() and token.type != tokenize.COMMENT:
                 found.append(token._replace(start=in_lines(*token.start), end=in_lines(*token.end)))

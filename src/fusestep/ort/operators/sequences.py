@@ -10,6 +10,13 @@ operator("SequenceConstruct", ONNX, on_numpy=True)(lambda node, *arrays: (list(a
 operator("SequenceAt", ONNX, on_numpy=True)(lambda node, arrays, at: (arrays[at.item()],))
 
 
+@operator("SequenceErase", ONNX, on_numpy=True)
+def _erase(node: Node, arrays: list[ndarray], at: Any = None) -> Outputs:
+    others = list(arrays)
+    del others[-1 if at is None else at.item()]
+    return (others,)
+
+
 @operator("SequenceInsert", ONNX, on_numpy=True)
 def _insert(node: Node, arrays: list[ndarray], array: ndarray, at: Any = None) -> Outputs:
     place = len(arrays) if at is None else at.item()

@@ -18,7 +18,14 @@ CHECKED_IN_ONNX = {
     *("Softsign", "Tan", "ThresholdedRelu"),
 }
 
-stand_in("Erf")(lambda node, x: x.erf())
+
+def _as_in_torch(name: str) -> None:
+    stand_in(name)(lambda node, x: getattr(x, name.lower())())
+
+
+for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Erf"):
+    _as_in_torch(_name)
+stand_in("Where")(lambda node, condition, x, y: torch.where(condition, x, y))
 stand_in("GlobalAveragePool")(lambda node, x: x.mean(list(range(2, x.ndim)), keepdim=True))
 stand_in("GlobalMaxPool")(lambda node, x: x.amax(list(range(2, x.ndim)), keepdim=True))
 
