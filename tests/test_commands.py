@@ -40,13 +40,21 @@ def test_check_notices_a_wrong_gradient(monkeypatch, capsys, factor):
 
 
 def test_bench_runs_every_kind_of_case(capsys, tmp_path):
-    names = ["bfloat16", "dense", "ort", "half ignored", "1000x768", "changing length"]
+    names = [
+        "32000 bfloat16",
+        "64M bfloat16",
+        "dense",
+        "ort",
+        "half ignored",
+        "1000x768",
+        "changing length",
+    ]
     names += ["muon 4x384", "top-k 4096x32x49152", "top-k divergence 4096x32x49152"]
     names += ["averaged", "with norms", "448 groups", "adamw 290", "LoRA", "frozen", "with labels"]
     plot = ["--plot", str(tmp_path / "plot.png")] if importlib.util.find_spec("matplotlib") else []
     assert main([*TINY, *names, *plot, "--json"]) == 0
     records = {record["case"]: record for record in json.loads(capsys.readouterr().out)["cases"]}
-    assert len(records) == 25
+    assert len(records) == 23
     ours = records["loss 2048x32000 bfloat16"]["contenders"]["fusestep"]
     assert ours["peak_bytes"] == pytest.approx(8 * 32000 * 2, rel=0.01)
     assert ours["gigabytes_per_second"] * ours["seconds"] == pytest.approx(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from tests.helpers import ROOT
 
 NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
-OTHER_LIBRARIES = {"_library", "_load_impl", "_get_grad_norm"}  # numba, onnx, transformers
+OTHER_LIBRARIES = {"_library", "_BaseTrainer"}  # numba, TRL
 
 
 def private(name):

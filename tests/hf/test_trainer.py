@@ -119,6 +119,7 @@ def test_every_kind_of_model_and_smoothing_match_stock_without_logits(tmp_path, 
     torch.testing.assert_close(results(ours), results(stock), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("error:fusestep")
 @pytest.mark.parametrize("smoothing", [0, 0.2])
 def test_evaluating_by_generation(tmp_path, smoothing):
     options = {"predict_with_generate": True, "label_smoothing_factor": smoothing}

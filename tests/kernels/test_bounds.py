@@ -41,7 +41,9 @@ TENSOR_LOAD = re.compile(r"vmov(?:up[sd]|dqu\d*)\s+[-\d]*\((?!%rsp).*\), %[xyz]m
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
-@pytest.mark.parametrize("processor", ["znver4", "sapphirerapids"])
+@pytest.mark.parametrize(
+    "processor", ["znver4", pytest.param("sapphirerapids", marks=pytest.mark.slow)]
+)
 def test_tails_keep_their_masks_in_the_assembly(processor):
     """This needs no such processor. #APP marks the barrier that follows each tail's load."""
     if processor == "znver4" and llvm_version_info < (16,):

@@ -76,15 +76,21 @@ def compiled(target, cases):
     return reports
 
 
-@pytest.mark.parametrize("capability", [90, pytest.param(80, marks=pytest.mark.slow)])
-def test_every_kernel_compiles_within_its_budget(capability):
-    reports = compiled(capability, [*CASES])
+@pytest.mark.parametrize(
+    ("capability", "cases"),
+    [
+        (90, [*WITHIN_BUDGET, *COUNTS]),
+        *(pytest.param(sm, [*CASES], marks=pytest.mark.slow) for sm in (80, 90)),
+    ],
+)
+def test_every_kernel_compiles_within_its_budget(capability, cases):
+    reports = compiled(capability, cases)
     assert all("loop" in r for r in reports if r["kernel"] in HOT and r["case"] in COUNTS)
     assert not [f"{report} {fault}" for report in reports for fault in faults(report, capability)]
 
 
 @pytest.mark.parametrize(
-    "target", ["gfx942", 75, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (70, 100))]
+    "target", ["gfx942", *(pytest.param(sm, marks=pytest.mark.slow) for sm in (70, 75, 100))]
 )
 def test_each_kernel_compiles_for_other_devices(target):
     assert max(report["spilled"] for report in compiled(target, EACH_KERNEL)) <= 16  # bytes

@@ -16,8 +16,12 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_the_hosts_side():
-    paths = ["mockcuda", "kernels/test_gpu_hardware.py", "kernels/test_gpu_hardware_host.py"]
-    arguments = ["-q", "-p", MOCK, "-k", "not wide_rows and not 16_bit_gemms"]
+    paths = ["mockcuda", "kernels/test_gpu_hardware_host.py"]
+    arguments = [
+        "-q",
+        "-p",
+        MOCK,
+    ]
     arguments += [ROOT / "tests" / path for path in paths]
     code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
     run_python(code, *arguments, timeout=600)

@@ -89,7 +89,9 @@ def assert_next_to(found, exact, block_size, least_share):
     assert ((found - exact).abs() <= exact.abs() / 8 + block_size * least_share).all()
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [*DTYPES, pytest.param(torch.complex64, marks=pytest.mark.slow)], ids=str
+)
 def test_a_step_from_8_bit_moments_is_exact_and_then_rounded(backend, dtype):
     def new(shape):
         return torch.randn(shape, dtype=dtype if dtype.is_complex else None).to(dtype)

@@ -91,6 +91,8 @@ def test_the_contiguous_buffer_goes_both_ways(artifacts):
     assert (module.get_parameters_size(), module.get_parameters_size(False)) == (82, 124)
     everything, learned = (module.get_contiguous_parameters(only) for only in (False, True))
     before = snapshot(state)
+    alone = module.get_contiguous_parameters(True).numpy()  # It must outlive its OrtValue.
+    assert [np.full(82, 7, "f") for _ in range(9)] and (alone == learned.numpy()).all()
     assert (learned.data_type(), learned.shape()) == ("tensor(float)", [82])
     learned.update_inplace(2 * learned.numpy())
     module.copy_buffer_to_parameters(learned)

@@ -48,10 +48,16 @@ def assert_all_agree(judge, lines, least_passes):
     assert Counter(o.verdict for o in outcomes.values())["pass"] >= least_passes
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+LAYOUTS = [((9, 37), -1), ((5,), 0), ((2, 5, 3), 1), ((4, 3, 4), -3), ((3, 4, 4), 1), ((0, 3), 1)]
+
+
 @pytest.mark.parametrize(
-    ("shape", "axis"),
-    [((5,), 0), ((9, 37), -1), ((2, 5, 3), 1), ((4, 3, 4), -3), ((3, 4, 4), 1), ((0, 3), 1)],
+    ("dtype", "shape", "axis"),
+    [
+        *(("float32", *layout) for layout in LAYOUTS),
+        ("float64", *LAYOUTS[0]),
+        *(pytest.param("float64", *layout, marks=pytest.mark.slow) for layout in LAYOUTS[1:]),
+    ],
 )
 def test_every_combination_of_flags(judge, dtype, shape, axis):
     flags = {

@@ -125,7 +125,7 @@ class Trainer(WithAdamW):
 
     @contextmanager
     def _calling_the_model(self, **options: Any) -> Iterator[None]:
-        options |= {"reader": _OWN_CODE, "count_fits_options": self._has_counted}
+        options = {"reader": _OWN_CODE, "count_fits_options": self._has_counted, **options}
         with with_call_options(self.model, **options), counting(self.model, self._counts):
             yield
 
@@ -181,7 +181,9 @@ class Trainer(WithAdamW):
         losses: list[Tensor] | None = None if self._plain_losses is None else []
         loss_only = self._ignores_logits(prediction_loss_only)
         rows = len(inputs["labels"]) if losses is not None and "labels" in inputs else 0
-        with self._calling_the_model(loss_only=loss_only, plain_losses=losses):
+        # Evaluation by generation calls the model without going through `compute_loss`.
+        reader = _OWN_CODE if self._overrides_compute_loss() else reader_around(model)
+        with self._calling_the_model(loss_only=loss_only, plain_losses=losses, reader=reader):
             result = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         if losses and self._plain_losses is not None:  # averaged as the loss is
             self._plain_losses.append(self.gather_function(losses[0].repeat(rows)))

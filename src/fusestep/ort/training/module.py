@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 def _as_value(array: np.ndarray) -> Any:
     import onnxruntime
 
-    return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    # One that only borrowed the array would leave its `numpy()` dangling.
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
+    value.update_inplace(np.ascontiguousarray(array))
+    return value
 
 
 def _is_value(value: Any) -> bool:
