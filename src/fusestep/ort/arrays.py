@@ -34,7 +34,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"{name} is a {type(value).__name__}: expected a NumPy array or a tensor")
     array = np.asarray(value)
-    bfloat16 = array.dtype.name == "bfloat16"
+    bfloat16 = array.dtype.type.__name__ == "bfloat16"  # `dtype.name` takes microseconds.
     if bfloat16:
         array = array.view(np.int16)
     elif array.dtype.kind not in "fiub":

@@ -21,7 +21,7 @@ from tests.ort.recording.loop import assert_same_run, timer, train
 from tests.ort.recording.models import CASES, LARGE
 from tests.ort.recording.record import record
 
-ROUNDS = 7
+ROUNDS = 15
 
 
 def ask(ours, action, folder, *others):

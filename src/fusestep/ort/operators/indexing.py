@@ -74,14 +74,16 @@ def _summed_where(node: Node, condition: Tensor, x: Tensor, y: Tensor, shape: Te
     return torch.where(condition, x, y).sum_to_size(shape.tolist())
 
 
-@operator("ConcatTraining", like=None)
-def _concat(node: Node, *inputs: Tensor, axis: int) -> Any:
-    return torch.cat(inputs, axis), torch.tensor([part.shape[axis] for part in inputs])
+@operator("ConcatTraining", on_numpy=True)
+def _concat(node: Node, *inputs: np.ndarray, axis: int) -> Outputs:
+    return np.concatenate(inputs, axis), np.array([part.shape[axis] for part in inputs], np.int64)
 
 
-@operator("SplitTraining", like=None)
-def _split(node: Node, input: Tensor, split: Tensor, *, axis: int = 0) -> Any:
-    return [part.clone() for part in input.split(split.tolist(), axis)]
+@operator("SplitTraining", on_numpy=True)
+def _split(node: Node, input: np.ndarray, split: np.ndarray, *, axis: int = 0) -> Outputs:
+    if split.sum() != input.shape[axis]:
+        raise ValueError(f"split is {split.tolist()}: expected a sum of {input.shape[axis]}")
+    return tuple(part.copy() for part in np.split(input, split.cumsum()[:-1], axis))
 
 
 @operator("BroadcastGradientArgs")
