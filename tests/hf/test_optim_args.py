@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 import fusestep
 from tests.hf.models import transformers
@@ -86,6 +87,9 @@ def mamba():
     return transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=101, **sizes))
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="the run was recorded with 5.27"
+)
 def test_a_muon_run_of_0_3_resumes_in_its_own_groups(tmp_path):
     saved = load("muon_097a349")["trainer"]
     for name, contents in saved["files"].items():

@@ -153,6 +153,7 @@ def test_parts_that_do_not_fit_are_named(shapes):
         linear_log_probs(torch.ones(2, 3), head)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its profiler may give no dtypes")
 @pytest.mark.parametrize(("scratch", "conversions"), [(None, 1), (1 << 20, 1), (200_000, 4)])
 def test_a_wider_head_is_converted_once_if_the_bound_allows(monkeypatch, scratch, conversions):
     monkeypatch.setattr("fusestep.loss.linear.plan.DEFAULT_CPU_SCRATCH", 199_999)
