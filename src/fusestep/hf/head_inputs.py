@@ -13,7 +13,7 @@ from ..loss.linear.gemms import default_gemm_dtype
 from ..loss.sharded.gathering import gathered_for
 from . import heads
 from .deferred import Logits, Recorder, replaced
-from .patch_state import language_model, patch_of
+from .patch_state import patch_of, required_language_model
 from .per_thread import bound, overridden
 from .probe import probe
 from .product import Product, summed
@@ -57,12 +57,7 @@ def before_head(model: Any, /, *args: Any, **inputs: Any) -> BeforeHead:
         >>> scores.log_prob.shape
         torch.Size([1, 7])
     """
-    lm = language_model(model)
-    if lm is None:
-        raise TypeError(
-            f"model is a {type(model).__name__}: expected a transformers model that takes labels "
-            "and has a vocabulary head"
-        )
+    lm = required_language_model(model)
     if inputs.get("labels") is not None:
         raise ValueError("labels is given, but before_head computes no loss: leave it out")
     if reader := reader_around(model):

@@ -108,6 +108,16 @@ def language_model(model: Any) -> Any:
     return lm if takes_labels and heads.sites(lm) else None
 
 
+def required_language_model(model: Any) -> Any:
+    lm = language_model(model)
+    if lm is None:
+        raise TypeError(
+            f"model is a {type(model).__name__}: expected a transformers model that takes labels "
+            "and has a vocabulary head"
+        )
+    return lm
+
+
 def patch_of(model: Any) -> Patch | None:
     lm = unwrapped(model)
     return None if lm is None else vars(lm).get(ATTRIBUTE)

@@ -23,7 +23,14 @@ from .forward import (
     require_our_forward,
     with_call_options,
 )
-from .patch_state import ATTRIBUTE, Patch, language_model, patch_of, unwrapped
+from .patch_state import (
+    ATTRIBUTE,
+    Patch,
+    language_model,
+    patch_of,
+    required_language_model,
+    unwrapped,
+)
 from .probe import probe
 
 _Patch, _forward = Patch, patched_forward  # Models that 0.1 and 0.2 pickled name them so.
@@ -81,12 +88,7 @@ def patch(model: Any, *, strict: bool = False, **loss_options: Any) -> Any:
 
 
 def patched(model: Any, state: Patch) -> Any:
-    lm, loss_options = language_model(model), state.options
-    if lm is None:
-        raise TypeError(
-            f"model is a {type(model).__name__}: expected a transformers model that takes labels "
-            "and has a vocabulary head"
-        )
+    lm, loss_options = required_language_model(model), state.options
     if unknown := loss_options.keys() - set(LOSS_OPTIONS):
         raise TypeError(f"patch got the options {sorted(unknown)}: expected some of {LOSS_OPTIONS}")
     _check_values(**loss_options)
@@ -104,8 +106,8 @@ def patched(model: Any, state: Patch) -> Any:
     state.hooks.append(lm.register_forward_pre_hook(notice_copy))
     if loss_options or state.strict:
         state.hooks.append(lm.register_forward_pre_hook(require_our_forward))
-    if (loss_options or state.strict) and lm.base_model is not lm:
-        state.hooks.append(lm.base_model.register_forward_pre_hook(state.notice_bypass))
+        if lm.base_model is not lm:
+            state.hooks.append(lm.base_model.register_forward_pre_hook(state.notice_bypass))
     wrap_forward(lm, patched_forward)
     return model
 

@@ -17,6 +17,15 @@ WIDE = ".fusestep.wide"  # ends the name of a value's float32 form
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_type", "output_dtype")
 
 
+def is_smaller(kind: int) -> bool:
+    """Than 16 bits. ONNX numbers all such types after bfloat16."""
+    return kind > TensorProto.BFLOAT16
+
+
+def is_narrow(kind: int) -> bool:
+    return kind in HALVES or is_smaller(kind)
+
+
 def converted(value: Any, dtype: Any) -> Any:
     return [converted(x, dtype) for x in value] if isinstance(value, list) else value.astype(dtype)
 
@@ -70,14 +79,14 @@ def hold_halves_in_float32(graph: onnx.GraphProto, types: dict[str, int]) -> Non
 
 
 def exchange_smaller_as_float32(graph: onnx.GraphProto, types: dict[str, int]) -> None:
-    """Such inputs and outputs are renamed. Their types are all those after bfloat16."""
+    """Such inputs and outputs are renamed."""
     for value in graph.input:
-        if types[value.name] > TensorProto.BFLOAT16:
+        if is_smaller(types[value.name]):
             _add_cast(graph, value.name + WIDE, value.name, types[value.name])
             value.CopyFrom(
                 helper.make_tensor_value_info(value.name + WIDE, TensorProto.FLOAT, None)
             )
     for value in graph.output:
-        if types.get(value.name, 0) > TensorProto.BFLOAT16:
+        if is_smaller(types.get(value.name, 0)):
             _add_cast(graph, value.name, value.name + WIDE, TensorProto.FLOAT)
             value.name += WIDE

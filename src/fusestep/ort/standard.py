@@ -27,7 +27,6 @@ _ERRORS = (
 )
 _ONLY_CLAIM_FLOAT64 = ("GRU", "LSTM")  # Their sessions load, and then fail.
 _DOUBLE = onnx.TensorProto.DOUBLE
-_BFLOAT16 = onnx.TensorProto.BFLOAT16
 _IR_VERSION = 10
 _KNOWN_OPSET = 21  # to every supported onnxruntime
 _MOST_EMBEDDED_BYTES = 1 << 16
@@ -171,15 +170,15 @@ class Stage:
         feeds = {}
         for name in self.fed:
             value = values[name]
-            if types[name] in narrow_types.HALVES or types[name] > _BFLOAT16:
+            if narrow_types.is_narrow(types[name]):
                 value = narrow_types.converted(value, np.float32)
-            feeds[name + narrow_types.WIDE * (types[name] > _BFLOAT16)] = value
+            feeds[name + narrow_types.WIDE * narrow_types.is_smaller(types[name])] = value
         try:
             results = dict(zip(wanted, session.run(None, feeds), strict=True))
         except _ERRORS as error:
             raise ArtifactError(error) from None
         for name, result in results.items():
-            is_narrow = types.get(name) in narrow_types.HALVES or types.get(name, 0) > _BFLOAT16
+            is_narrow = narrow_types.is_narrow(types.get(name, 0))
             if is_narrow and _dtype(result) in (np.float32, (np.float32,)):
                 dtype = helper.tensor_dtype_to_np_dtype(types[name])
                 results[name] = narrow_types.converted(result, dtype)

@@ -22,9 +22,11 @@ class _Watch(TrainerCallback):
         self.has_looked = False
 
     def on_step_end(self, *args: Any, model: Any = None, **kwargs: Any) -> None:
+        if self.has_looked:
+            return
         patch = patch_of(model)
         is_fused = _was_used or (patch is not None and patch.has_trained and not patch.shortfall)
-        if not (self.has_looked or is_fused) and language_model(model) is not None:
+        if not is_fused and language_model(model) is not None:
             warnings.warn(
                 f"fusestep: {self.trainer_name} computes its loss from whole logits, in a way "
                 "that patch_trl does not replace, so its head is not fused",
