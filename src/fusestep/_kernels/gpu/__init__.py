@@ -6,8 +6,10 @@ from .tiles import placement
 from .updates import adam, descend, hold, momentum, sum_of_squares
 
 _front = Front(cross_entropy.prepare, divergence.prepare, placement, narrows=True)
-loss_forward, loss_backward = _front.loss_forward, _front.loss_backward
-divergence_forward, divergence_backward = _front.divergence_forward, _front.divergence_backward
+loss_forward = _front.loss_forward
+loss_backward = _front.loss_backward
+divergence_forward = _front.divergence_forward
+divergence_backward = _front.divergence_backward
 
 __all__ = [
     "adam",

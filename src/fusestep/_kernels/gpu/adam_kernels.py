@@ -167,7 +167,8 @@ def adam_kernel(
 ) -> None:
     REAL: constexpr = float64 if float64 == DTYPES.weight else tl.float32
     number, piece = find_piece(batch.table + tensors * COLUMNS, tensors)
-    entry, constants = batch.table + number * COLUMNS, batch.constants + number * 4
+    entry = batch.table + number * COLUMNS
+    constants = batch.constants + number * 4
     factor = tl.full((), sign, REAL)
     if grad_factor is not None:
         factor *= tl.load(grad_factor).to(REAL)

@@ -56,7 +56,8 @@ def _gradient(context: tl.tuple, columns: Columns, F: constexpr) -> tensor:
     shortfall = (row.own - own) + row.others  # m - q
     if F.soft_target:
         q = soft_part(columns, terms, F)
-        grad, shortfall = grad - q, (row.own - own) + (row.others - q)
+        grad = grad - q
+        shortfall = (row.own - own) + (row.others - q)
     # Where p is close to 1 that cancels, so there the gradient is built from p - 1.
     if F.from_log_prob:
         grad = tl.where(depth > -0.5, row.per_exp * expm1(depth) + shortfall, grad)
@@ -91,11 +92,13 @@ def backward_kernel(
     rows, first, stop = locate_part(shape, TILE, PART)
     terms = tempered(make_terms(target_scale, target_shift, scale, cap, REAL), inputs, rows, F)
     labels = read_labels(inputs, rows, shape.classes, numbering, REAL, F)
-    live, zero = labels.live, tl.full((TILE.rows, 1), 0, REAL)
+    live = labels.live
+    zero = tl.full((TILE.rows, 1), 0, REAL)
 
     top, sumexp_m1, others = zero, zero, zero
     if not F.from_log_prob:
-        saved, count = upstream.saved + rows.number, shape.rows
+        saved = upstream.saved + rows.number
+        count = shape.rows
         top = tl.load(saved, rows.exists, 0.0)
         sumexp_m1 = tl.load(saved + count, rows.exists, 0.0)
         others = tl.load(saved + count + count, rows.exists, 0.0)

@@ -12,8 +12,11 @@ from .tiles import tiling_for
 
 
 def prepare(call: Call) -> Launcher:
-    spec, task, classes = call.spec, call.task, call.layout.classes
-    cap, soft_target = spec.softcap or 1.0, call.dense or spec.smoothing != 0
+    spec = call.spec
+    task = call.task
+    classes = call.layout.classes
+    cap = spec.softcap or 1.0
+    soft_target = call.dense or spec.smoothing != 0
     tiling = tiling_for(call, weighted=soft_target and task.class_weight)
     formula = Formula(
         dense=call.dense,
@@ -42,7 +45,9 @@ def prepare(call: Call) -> Launcher:
     options = loss_options(call, formula.scaled or formula.softcap)
 
     def forward(operands: Operands) -> None:
-        inputs, device, groups = operands.inputs, operands.logits.device, tiling.groups
+        inputs = operands.inputs
+        device = operands.logits.device
+        groups = tiling.groups
         partials = torch.empty(groups * PARTIALS.value, dtype=torch.float64, device=device)
         labels_are_good = partials.new_empty((), dtype=torch.int32)
         losses, total = (operands.loss, None) if task.per_row else (None, operands.loss)
@@ -54,7 +59,8 @@ def prepare(call: Call) -> Launcher:
             assert_on_device(labels_are_good)
 
     def backward(operands: Operands) -> None:
-        inputs, device = operands.inputs, operands.logits.device
+        inputs = operands.inputs
+        device = operands.logits.device
         if task.log_prob and not call.dense:  # no forward has seen these labels
             bad = bad_labels(inputs.target, spec.total_classes or classes, spec.ignore_index)
             assert_on_device(~bad.any())

@@ -9,9 +9,12 @@ from .tiles import tiling_for
 
 
 def prepare(call: Call) -> Launcher:
-    spec, tiling = call.spec, tiling_for(call, weighted=False)
-    student, teacher = spec.student, spec.teacher
-    cap, teacher_cap = student.softcap or 1.0, teacher.softcap or 1.0
+    spec = call.spec
+    tiling = tiling_for(call, weighted=False)
+    student = spec.student
+    teacher = spec.teacher
+    cap = student.softcap or 1.0
+    teacher_cap = teacher.softcap or 1.0
     pair = Pair(
         scaled=student.logit_scale != cap,
         softcap=student.softcap is not None,
@@ -29,13 +32,15 @@ def prepare(call: Call) -> Launcher:
     options = loss_options(call, not student == teacher == LogitTransform())
 
     def forward(operands: Operands) -> None:
-        inputs, device = operands.inputs, operands.logits.device
+        inputs = operands.inputs
+        device = operands.logits.device
         outputs = DivergenceOutputs(operands.loss, operands.entropy, operands.saved)
         arguments = (inputs, outputs, spec.curvature, *shared)
         launch(divergence_forward_kernel, device, tiling.groups, *arguments, **options)
 
     def backward(operands: Operands) -> None:
-        inputs, device = operands.inputs, operands.logits.device
+        inputs = operands.inputs
+        device = operands.logits.device
         scale = spec.gradient_scale * student.logit_scale
         arguments = (inputs, operands.out, operands.saved, operands.loss, scale, *shared)
         launch(divergence_backward_kernel, device, tiling.parts, *arguments, tiling.part, **options)

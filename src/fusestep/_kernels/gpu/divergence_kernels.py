@@ -26,8 +26,12 @@ def _live_and_wanted(inputs: LossInputs, rows: Rows, REAL: constexpr, TILE: cons
 def _mixture(
     share: float, log_share: float, odds: float, crossover: float, REAL: constexpr
 ) -> Mixture:
-    lesser, log_lesser = tl.full((), share, REAL), tl.full((), log_share, REAL)
-    return Mixture(lesser, log_lesser, tl.full((), odds, REAL), tl.full((), crossover, REAL))
+    return Mixture(
+        tl.full((), share, REAL),
+        tl.full((), log_share, REAL),
+        tl.full((), odds, REAL),
+        tl.full((), crossover, REAL),
+    )
 
 
 @triton.jit
@@ -86,7 +90,8 @@ def divergence_forward_kernel(
 ) -> None:
     REAL: constexpr = results.saved.dtype.element_ty
     sides = make_terms(0, 0, scale, cap, REAL), make_terms(0, 0, teacher_scale, teacher_cap, REAL)
-    sharp, mixture = tl.full((), sharpness, REAL), _mixture(share, log_share, odds, crossover, REAL)
+    sharp = tl.full((), sharpness, REAL)
+    mixture = _mixture(share, log_share, odds, crossover, REAL)
     rows = locate(tl.program_id(0), shape, TILE)
     live, wanted = _live_and_wanted(inputs, rows, REAL, TILE)
     view = View((inputs.logits, inputs.target, None, None), 0, shape, rows, wanted)
@@ -97,8 +102,10 @@ def divergence_forward_kernel(
     empty = softmax.empty(TILE, REAL)
     own, other = fold(_absorb, (empty, empty), (sides, sharp), view, stop, F, TILE)
     if not F.one_tile:
-        own, other = softmax.based_on_top(own, sharp), softmax.based_on_top(other, sharp)
-    student, teacher = softmax.join(own, sharp, TILE), softmax.join(other, sharp, TILE)
+        own = softmax.based_on_top(own, sharp)
+        other = softmax.based_on_top(other, sharp)
+    student = softmax.join(own, sharp, TILE)
+    teacher = softmax.join(other, sharp, TILE)
     log_sum = log1p(student.sumexp_m1)
     entropy = log_sum + student.own_gap * sharp / (1.0 + student.sumexp_m1)
     tl.store(results.entropy + rows.number, tl.where(live, entropy, 0.0), rows.exists)
@@ -117,7 +124,8 @@ def divergence_forward_kernel(
     tl.store(
         results.divergence + rows.number, tl.where(~live | (value < 0), 0.0, value), rows.exists
     )
-    grad_term, grad_term_below = softmax.total(sums[2], TILE), softmax.total(sums[3], TILE)
+    grad_term = softmax.total(sums[2], TILE)
+    grad_term_below = softmax.total(sums[3], TILE)
     row = DivergenceRow(
         student.top,
         teacher.top,
@@ -191,6 +199,7 @@ def divergence_backward_kernel(
         miss,
         tl.where(confident, row.grad_term_below, row.grad_term),
     )
-    sharp, mixture = tl.full((), sharpness, REAL), _mixture(share, log_share, odds, crossover, REAL)
+    sharp = tl.full((), sharpness, REAL)
+    mixture = _mixture(share, log_share, odds, crossover, REAL)
     context = sides, origin_of(row), sharp, mixture, weights
     fill(_gradient, context, view, first, stop, F, TILE)

@@ -96,7 +96,8 @@ def class_terms(
         on_student = is_far if F.student_is_lesser else ~is_far
         unbounded = tl.where(is_far, lesser_lead * -1.0, lesser_lead)
     else:
-        on_student, unbounded = ratio > 0, tl.abs(ratio) * -1.0
+        on_student = ratio > 0
+        unbounded = tl.abs(ratio) * -1.0
     depth = own - origin.student_top
     base = exp(tl.where(on_student, depth, other - origin.teacher_top) * sharpness)
     base *= tl.where(on_student, origin.student_peak, origin.teacher_peak)
@@ -107,7 +108,8 @@ def class_terms(
     difference = tl.where(on_student, less_one * -1.0, less_one)
     above = fma(unbounded, less_one, below * -1.0)
     if F.forward:
-        term, grad_term = tl.where(on_student, below, above), difference
+        term = tl.where(on_student, below, above)
+        grad_term = difference
     elif F.reverse:
         term = tl.where(on_student, above, below)
         grad_term = tl.where(on_student, unbounded * -1.0, e * u)

@@ -117,7 +117,8 @@ def forward_kernel(
         top = origin
     if not F.dense:
         mass = mass if F.weighted else shape.classes
-        mass, target_gap = mass * terms.target_shift, target_gap * terms.target_shift
+        mass = mass * terms.target_shift
+        target_gap = target_gap * terms.target_shift
 
     log_sum = log1p(sumexp_m1)
     loss = mass * log_sum + target_gap if F.soft_target else 0.0
@@ -132,7 +133,8 @@ def forward_kernel(
         loss += tl.full((), z_loss, REAL) * (top + log_sum) * (top + log_sum)
     loss = tl.where(labels.live, weight * loss, 0.0)
 
-    saved, count = results.saved + rows.number, shape.rows
+    saved = results.saved + rows.number
+    count = shape.rows
     tl.store(saved, tl.where(view.wanted, top, 0.0), rows.exists)
     tl.store(saved + count, tl.where(view.wanted, sumexp_m1, 0.0), rows.exists)
     tl.store(saved + count + count, tl.where(view.wanted, mass, 0.0), rows.exists)

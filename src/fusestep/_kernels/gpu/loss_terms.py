@@ -60,14 +60,19 @@ def make_terms(
     cap: float,
     REAL: constexpr,
 ) -> Terms:
-    a, b = tl.full((), target_scale, REAL), tl.full((), target_shift, REAL)
-    return Terms(a, b, tl.full((), scale, REAL), tl.full((), cap, REAL))
+    return Terms(
+        tl.full((), target_scale, REAL),
+        tl.full((), target_shift, REAL),
+        tl.full((), scale, REAL),
+        tl.full((), cap, REAL),
+    )
 
 
 @triton.jit
 def tempered(terms: Terms, inputs: LossInputs, rows: Rows, F: constexpr) -> Terms:
     """The rows' temperatures go into the transform's last factor, and so cost its loop nothing."""
-    scale, cap = terms.scale, terms.cap
+    scale = terms.scale
+    cap = terms.cap
     if inputs.temperature is not None:
         temperature = tl.load(inputs.temperature + rows.number, mask=rows.exists, other=1.0)
         if F.softcap:
@@ -98,13 +103,16 @@ def read_labels(
 ) -> Labels:
     if F.dense:
         column = tl.full(rows.exists.shape, -1, tl.int64)
-        live, bad = rows.exists, rows.exists & False
+        live = rows.exists
+        bad = rows.exists & False
     else:
-        given, kept = tl.load(inputs.target + rows.number, mask=rows.exists, other=0), rows.exists
+        given = tl.load(inputs.target + rows.number, mask=rows.exists, other=0)
+        kept = rows.exists
         if numbering.ignore_index is not None:
             kept &= given != numbering.ignore_index
         live = kept & (given >= 0) & (given < numbering.total_classes)
-        column, bad = given - numbering.first_class, kept & ~live
+        column = given - numbering.first_class
+        bad = kept & ~live
         column = tl.where(live & (column >= 0) & (column < classes), column, -1)
     weight = factor_or_one(inputs.class_weight, column + numbering.first_class, column >= 0, REAL)
     return Labels(column, weight, live, bad)
@@ -123,7 +131,8 @@ def scale_and_cap(
     linear = widen(x, terms.scale.dtype)
     if SCALED:
         linear *= terms.scale
-    z, slope = linear, 1.0
+    z = linear
+    slope = 1.0
     if SOFTCAP:
         z, slope = tanh_and_slope(linear)
         z *= terms.cap

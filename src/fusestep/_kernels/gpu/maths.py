@@ -9,7 +9,8 @@ from .. import series
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 INF = tl.constexpr(float("inf"))
 UNDERFLOW = tl.constexpr(series.UNDERFLOW)
-LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.constexpr_function
@@ -146,7 +147,8 @@ def exp_terms(x: tl.tensor, ANY_SIGN: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
     x is finite. Unless it may have any sign, it is at most 0.
     """
-    e, near = exp(x, True), tl.abs(x) < 0.5
+    e = exp(x, True)
+    near = tl.abs(x) < 0.5
     gap = x * x * _polynomial(x, "EXP_GAP_OF_ANY_SIGN" if ANY_SIGN else "EXP_GAP")
     less_one = tl.where(near, fma(e, x, gap * -1.0), e - 1.0)
     return e, less_one, tl.where(near, gap, fma(e, x, less_one * -1.0))

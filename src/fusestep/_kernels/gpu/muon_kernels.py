@@ -85,7 +85,8 @@ def momentum_kernel(
     number, piece = find_piece(table + tensors * COLUMNS, tensors)
     entry = table + number * COLUMNS
     factor = tl.full((), 1.0, REAL) if grad_factor is None else tl.load(grad_factor).to(REAL)
-    keep, share = tl.full((), momentum, REAL), tl.full((), 1 - momentum, REAL)
+    keep = tl.full((), momentum, REAL)
+    share = tl.full((), 1 - momentum, REAL)
     constants = factor, keep, share, _noise_source(entry, seed_low, seed_high)
     visit_piece(_advance, constants, entry, piece, skip, ema_decay, partials, DTYPES, RULE, BLOCKS)
 

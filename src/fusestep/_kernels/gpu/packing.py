@@ -6,8 +6,10 @@ from triton.language import constexpr, tensor
 
 from .. import contract
 
-BLOCK, QUIET_NAN = constexpr(contract.BLOCK), constexpr(contract.QUIET_NAN)
-FIRST_TOP, SECOND_TOP = constexpr(contract.FIRST_TOP), constexpr(contract.SECOND_TOP)
+BLOCK = constexpr(contract.BLOCK)
+QUIET_NAN = constexpr(contract.QUIET_NAN)
+FIRST_TOP = constexpr(contract.FIRST_TOP)
+SECOND_TOP = constexpr(contract.SECOND_TOP)
 LEAST_FIRST_SCALE = constexpr(contract.LEAST_FIRST_SCALE)
 
 

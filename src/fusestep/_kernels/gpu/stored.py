@@ -200,6 +200,7 @@ def visit_piece(
         addresses = tl.load(entry + _ADDRESSES)
         for ROLE in tl.static_range(1, _ELEMENT_ARRAYS):
             addresses |= tl.load(entry + _ADDRESSES + ROLE)
-        aligned, width = addresses % 16 == 0, tl.load(entry + WIDTH)
+        aligned = addresses % 16 == 0
+        width = tl.load(entry + WIDTH)
         sums = fold_blocks(update, sums, context, aligned, numel, width, piece, RULE, BLOCKS)
     store_partials(partials, sums)

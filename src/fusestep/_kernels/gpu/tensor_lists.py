@@ -108,7 +108,8 @@ def fold_blocks(
     COUNT: constexpr = BLOCKS.block // BLOCK
     first = _blocks_before(tl.minimum(piece * BLOCKS.piece, numel), width)
     stop = _blocks_before(tl.minimum((piece + 1) * BLOCKS.piece, numel), width)
-    base, count = _block_start(first, width), (stop - first).to(tl.int32)
+    base = _block_start(first, width)
+    count = (stop - first).to(tl.int32)
     whole = _block_start(stop, width) - base == count * BLOCK
     lane = tl.arange(0, BLOCK)[None, :]
     if aligned & whole & (base % BLOCKS.vector == 0):
@@ -122,7 +123,8 @@ def fold_blocks(
         FEW: constexpr = COUNT // BLOCKS.vector  # an element a thread, which spares registers
         for done in range(0, count, FEW):
             few = done + tl.arange(0, FEW)[:, None]
-            number, exist = first + few, few < count
+            number = first + few
+            exist = few < count
             index = _block_start(number, width) + lane
             inside = exist & (index < _block_start(number + 1, width))
             ragged = Elements(base, (index - base).to(tl.int32), inside, True)
@@ -132,7 +134,9 @@ def fold_blocks(
 
 @triton.jit
 def load(pointer: tensor, elements: Elements, VECTOR: constexpr) -> tensor:
-    base, index, exist = pointer + elements.base, elements.index, elements.exist
+    base = pointer + elements.base
+    index = elements.index
+    exist = elements.exist
     if elements.aligned or position(base) & (VECTOR - 1) == 0:
         values = tl.load(as_vectors(base, index, 1, VECTOR), exist, 0.0)
     else:
@@ -142,7 +146,9 @@ def load(pointer: tensor, elements: Elements, VECTOR: constexpr) -> tensor:
 
 @triton.jit
 def store(pointer: tensor, elements: Elements, values: tensor, VECTOR: constexpr) -> None:
-    base, index, exist = pointer + elements.base, elements.index, elements.exist
+    base = pointer + elements.base
+    index = elements.index
+    exist = elements.exist
     if elements.aligned or position(base) & (VECTOR - 1) == 0:
         tl.store(as_vectors(base, index, 1, VECTOR), values, exist)
     else:

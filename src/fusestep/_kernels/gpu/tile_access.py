@@ -53,7 +53,8 @@ def locate(group: tensor, shape: Shape, TILE: constexpr) -> Rows:
     first = (group % groups_a_line).to(tl.int64) * TILE.rows
     inner = first + tl.arange(0, TILE.rows)[:, None]
     exists = inner < shape.inner // TILE.vector_rows * TILE.vector_rows
-    outer, middle = (line // shape.middle).to(tl.int64), (line % shape.middle).to(tl.int64)
+    outer = (line // shape.middle).to(tl.int64)
+    middle = (line % shape.middle).to(tl.int64)
     return Rows(outer, middle, inner, first, line.to(tl.int64) * shape.inner + inner, exists)
 
 
@@ -68,7 +69,8 @@ def locate_part(shape: Shape, TILE: constexpr, PART: constexpr) -> tuple[Rows, t
 
 @triton.jit
 def row_starts(view: View, OPERAND: constexpr) -> tensor:
-    rows, step = view.rows, view.shape.strides[OPERAND]
+    rows = view.rows
+    step = view.shape.strides[OPERAND]
     line = rows.outer * step.outer + rows.middle * step.middle
     return view.operands[OPERAND] + line + rows.inner * step.inner
 
@@ -136,7 +138,8 @@ def read(
 ) -> tuple[tensor, tensor, tensor]:
     """The logits, dense target and class weights of the columns `head + place`."""
     logits = _read_operand(view, LOGITS, head, place, in_row, -INF, TILE, EDGES)
-    target, weight = 0.0, 1.0
+    target = 0.0
+    weight = 1.0
     if view.operands[TARGET].dtype.element_ty.is_floating():
         target = _read_operand(view, TARGET, head, place, in_row, 0.0, TILE, EDGES)
     if view.operands[CLASS_WEIGHT] is not None:

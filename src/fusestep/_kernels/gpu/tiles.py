@@ -10,7 +10,8 @@ from ..plan import Call
 from ..tensors.layout import Layout, Strides
 from .tile_access import Shape
 
-VECTOR_BYTES, WARP = 16, 32
+VECTOR_BYTES = 16
+WARP = 32
 LARGEST_VECTOR = 64  # bytes: eight float64 targets beside eight 16-bit logits
 MOST_PACKED_CLASSES = 32
 # A lane should see at least this many classes, since joining the lanes costs about three.
@@ -36,7 +37,8 @@ def current_tuning() -> Tuning:
 def use_tuning(tuning: Tuning) -> Iterator[None]:
     """For the whole process."""
     global _tuning
-    previous, _tuning = _tuning, tuning
+    previous = _tuning
+    _tuning = tuning
     try:
         yield
     finally:
@@ -86,9 +88,13 @@ def placement(*operands: torch.Tensor | None) -> tuple[tuple[Any, ...], Tuning]:
 
 
 def tiling_for(call: Call, weighted: bool) -> Tiling:
-    layout, (at, tuning) = call.layout, call.placement
+    layout = call.layout
+    places, tuning = call.placement
     strides = (layout.logits, layout.target, layout.out)
-    operands = tuple(place and Placement(s, *place) for s, place in zip(strides, at, strict=True))
+    operands = tuple(
+        None if place is None else Placement(its_strides, *place)
+        for its_strides, place in zip(strides, places, strict=True)
+    )
     tile = choose_tile(layout, operands, tuning, weighted)
     shape = Shape(layout.rows, layout.middle, layout.inner, layout.classes, strides)
     groups = layout.outer * layout.middle * -(-layout.inner // tile.rows)
@@ -106,7 +112,8 @@ def choose_tile(
 ) -> Tile:
     """The last operand that is present leads. `weighted`: tiles include class weights."""
     present = [operand for operand in operands if operand is not None]
-    lead, threads = present[-1], WARP * tuning.warps
+    lead = present[-1]
+    threads = WARP * tuning.warps
     vector = VECTOR_BYTES // present[0].itemsize
     one_line = layout.outer * layout.middle == 1
     most_rows = threads * vector if one_line else _power_of_2(layout.inner)

@@ -43,7 +43,8 @@ class _Plan(NamedTuple):
     blocks: Blocks
 
     def run(self, kernel: Any, *arguments: Any, **options: Any) -> None:
-        device, (ema_decay, sums) = self.batch.device, self.batch.tracking
+        device = self.batch.device
+        ema_decay, sums = self.batch.tracking
         partials = None if sums is None else sums.new_empty(self.programs, len(Sums._fields))
         launch(
             kernel,
@@ -89,7 +90,8 @@ def _lr_tensor(lr: float | list[float] | Tensor, device: torch.device) -> Tensor
 def adam(
     batch: UpdateBatch, spec: AdamSpec, grad_factor: Tensor | None, skip: Tensor | None
 ) -> None:
-    device, count = batch.device, len(batch.table)
+    device = batch.device
+    count = len(batch.table)
     lr_tensor = _lr_tensor(spec.lr, device)
     host_rates: Any = [] if lr_tensor is not None else spec.lr
     if isinstance(host_rates, Tensor):
@@ -151,7 +153,8 @@ def momentum(
 
 
 def descend(batch: UpdateBatch, spec: DescentSpec, skip: Tensor | None) -> None:
-    device, count = batch.device, len(batch.table)
+    device = batch.device
+    count = len(batch.table)
     plan = _planned(batch)
     lr_tensor = _lr_tensor(spec.lr, device)
     shared = plan.table, count, _byte(skip)
@@ -173,12 +176,16 @@ def hold(batch: UpdateBatch, skip: Tensor | None) -> None:
 
 
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
-    device, entries, tuning = tensors[0].device, norm_table(tensors), current_tuning()
+    device = tensors[0].device
+    entries = norm_table(tensors)
+    tuning = current_tuning()
     blocks = _blocks(tensors[0].itemsize, tuning, operands=1)
     starts = piece_starts(entries, blocks.piece)
-    pieces, table = int(starts[-1]), upload(device, entries, starts)
+    pieces = int(starts[-1])
+    table = upload(device, entries, starts)
     partials = torch.empty(max(pieces, 1), dtype=torch.float64, device=device)
-    total, dtype = partials.new_empty(()), TRITON_DTYPES[tensors[0].dtype]
+    total = partials.new_empty(())
+    dtype = TRITON_DTYPES[tensors[0].dtype]
     arguments = (table, len(entries), partials, dtype, blocks)
     launch(squares_kernel, device, pieces, *arguments, num_warps=tuning.warps)
     launch(total_kernel, device, 1, partials, pieces, total, num_warps=16)

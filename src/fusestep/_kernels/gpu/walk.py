@@ -63,7 +63,8 @@ def _walk(
     UNROLL: constexpr = TILE.unroll
     STEP: constexpr = TILE.classes * UNROLL
     classes = view.shape.classes
-    head, body = 0, classes // TILE.vector_classes * TILE.vector_classes
+    head = 0
+    body = classes // TILE.vector_classes * TILE.vector_classes
     if TILE.packed:
         index, in_row = _places(0, TILE.packed, TILE)
         values = read(view, 0, index, in_row, TILE, False)
@@ -83,7 +84,8 @@ def _walk(
         # Read a trip ahead. Otherwise the assembler saves registers by loading one tile at a time.
         ahead = _read_trip(view, head, first, end, TILE)
         for start in range(first, stop, STEP):
-            tiles, ahead = ahead, _read_trip(view, head, start + STEP, end, TILE)
+            tiles = ahead
+            ahead = _read_trip(view, head, start + STEP, end, TILE)
             for k in tl.static_range(UNROLL):
                 place, in_row = _places(start + k * TILE.classes, end, TILE)
                 columns = Columns(head + place, in_row, *tiles[k])
