@@ -52,7 +52,8 @@ def _with_gradients(
 
 
 def _compare(ours: Any, exact: Any, operands: list[Tensor], rows: torch.Size) -> Pairs:
-    upstream, wide = torch.randn(rows), [operand.double() for operand in operands]
+    upstream = torch.randn(rows)
+    wide = [operand.double() for operand in operands]
     return list(
         zip(
             _with_gradients(ours, operands, upstream),
@@ -63,7 +64,8 @@ def _compare(ours: Any, exact: Any, operands: list[Tensor], rows: torch.Size) ->
 
 
 def _loss(dtype: torch.dtype, shape: tuple[int, ...], dense: bool = False) -> Pairs:
-    x, weight = (torch.randn(shape) * 4).to(dtype), torch.rand(shape[1])
+    x = (torch.randn(shape) * 4).to(dtype)
+    weight = torch.rand(shape[1])
     labels = torch.randint(shape[1], shape[:1] + shape[2:])
     labels[1::4] = -100
     target = torch.randn(shape).softmax(1).to(dtype) if dense else labels
@@ -87,7 +89,8 @@ def _exact_scores(logits: Tensor, labels: Tensor, ids: Tensor) -> Tensor:
 
 def _scores(dtype: torch.dtype, linear: bool = False) -> Pairs:
     operands = _exact_operands(dtype) if linear else [(torch.randn(9, 1003) * 4).to(dtype)]
-    labels, ids = torch.randint(203, (9,)), torch.randint(203, (9, 2))
+    labels = torch.randint(203, (9,))
+    ids = torch.randint(203, (9, 2))
     ours: Any = linear_log_probs if linear else log_probs
     return _compare(
         lambda *x: torch.column_stack(ours(*x, labels, temperature=2.0, ids=ids)[:4]),
@@ -98,7 +101,8 @@ def _scores(dtype: torch.dtype, linear: bool = False) -> Pairs:
 
 
 def _exact_divergence(logits: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    s, t = logits.softmax(-1), teacher.double().softmax(-1)
+    s = logits.softmax(-1)
+    t = teacher.double().softmax(-1)
 
     def kl(p: Tensor, q: Tensor) -> Tensor:
         return (p * (p / q).log()).sum(-1)
@@ -150,8 +154,10 @@ def _top_k(dtype: torch.dtype) -> Pairs:
 
 def _sampled_scores(dtype: torch.dtype) -> Pairs:
     """With a temperature for each row: over every class, and then over a support."""
-    support, temperature = torch.rand(9, 203).argsort()[:, :6], 2.0 ** torch.randint(3, (9,))
-    labels, ids = support[:, 0], support[:, 1:3]
+    support = torch.rand(9, 203).argsort()[:, :6]
+    temperature = 2.0 ** torch.randint(3, (9,))
+    labels = support[:, 0]
+    ids = support[:, 1:3]
 
     def ours(x: Tensor, w: Tensor) -> Tensor:
         call: Any = functools.partial(
@@ -160,7 +166,8 @@ def _sampled_scores(dtype: torch.dtype) -> Pairs:
         return torch.column_stack([*call()[:4], *call(support=support)[:4]])
 
     def exact(x: Tensor, w: Tensor) -> Tensor:
-        z, places = x @ w.T / temperature[:, None], torch.arange(3).expand(9, 3)
+        z = x @ w.T / temperature[:, None]
+        places = torch.arange(3).expand(9, 3)
         kept = _exact_scores(z.gather(1, support), places[:, 0], places[:, 1:])
         return torch.column_stack([_exact_scores(z, labels, ids), kept])
 
@@ -173,7 +180,8 @@ def _exact_operands(dtype: torch.dtype) -> list[Tensor]:
 
 
 def _linear_loss(dtype: torch.dtype) -> Pairs:
-    operands, scratch = _exact_operands(dtype), 2000 * dtype.itemsize
+    operands = _exact_operands(dtype)
+    scratch = 2000 * dtype.itemsize
     labels = torch.randint(203, (9,))
     return _compare(
         lambda x, w: linear_cross_entropy(x, w, labels, max_scratch_bytes=scratch),
@@ -186,7 +194,8 @@ def _linear_loss(dtype: torch.dtype) -> Pairs:
 def _adam(dtype: torch.dtype) -> Pairs:
     params = [torch.randn(size).to(dtype) for size in (5, 1031, 33_001)]
     wide = [p.to(torch.float64, copy=True) for p in params]
-    ours, exact = AdamW(params, 0.1, max_grad_norm=1.0), torch.optim.AdamW(wide, 0.1)
+    ours = AdamW(params, 0.1, max_grad_norm=1.0)
+    exact = torch.optim.AdamW(wide, 0.1)
     for _ in range(2):
         for p, w in zip(params, wide, strict=True):
             p.grad = torch.randn_like(p)
@@ -207,7 +216,8 @@ def _adam(dtype: torch.dtype) -> Pairs:
 
 def _lean_adam() -> Pairs:
     """Each step starts from the state that the last one left, so no rounding adds up."""
-    param, pairs = torch.randn(41, 103).bfloat16(), Pairs()
+    param = torch.randn(41, 103).bfloat16()
+    pairs = Pairs()
     ours = AdamW([param], 0.1, weight_update="split", state_dtype="8bit")
     for _ in range(3):
         state = {key: value.double() for key, value in ours.full_precision_state(param).items()}
@@ -226,7 +236,8 @@ def _lean_adam() -> Pairs:
 
 def _tracked_adam() -> Pairs:
     """The average and the report. The second weight rests at the second step."""
-    params, pairs = [torch.randn(size).bfloat16() for size in (33_001, 7)], Pairs()
+    params = [torch.randn(size).bfloat16() for size in (33_001, 7)]
+    pairs = Pairs()
     ours = AdamW(params, 0.1, ema_decay=0.75)
     masters = averages = [param.double() for param in params]
     for moving in (params, params[:1]):
@@ -249,7 +260,8 @@ def _tracked_adam() -> Pairs:
 
 def _muon(dtype: torch.dtype, **options: Any) -> Pairs:
     """As `_lean_adam`. The weights start as small as a step, so that comparing them tests it."""
-    params, pairs = [torch.randn(shape).to(dtype) / 64 for shape in ((103, 41), (9, 9))], Pairs()
+    params = [torch.randn(shape).to(dtype) / 64 for shape in ((103, 41), (9, 9))]
+    pairs = Pairs()
     ours = Muon(params, 0.1, **options)
     for _ in range(2):
         states = [ours.full_precision_state(param) for param in params]
@@ -334,7 +346,8 @@ def run_checks(backend: str | None) -> int:
             for label, check in _checks():
                 torch.manual_seed(0)
                 share = _worst_share(check())
-                total, failures = total + 1, failures + (share > 1)
+                total += 1
+                failures += share > 1
                 verdict = "MISMATCH" if share > 1 else "ok"
                 print(f"  {verdict:8}  {label:46} error {share:4.0%} of allowed", flush=True)
     print(f"{total - failures} of {total} checks passed")

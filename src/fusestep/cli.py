@@ -47,9 +47,10 @@ def _parity(options: argparse.Namespace) -> int:
         raise ValueError("no config lines: give files, --config LINE, or standard input")
     sources = [("--config", os.fsencode("\n".join(options.config)))]
     for name in files:
-        sources.append(
-            ("stdin", sys.stdin.buffer.read()) if name == "-" else (name, Path(name).read_bytes())
-        )
+        if name == "-":
+            sources.append(("stdin", sys.stdin.buffer.read()))
+        else:
+            sources.append((name, Path(name).read_bytes()))
     lines = [line for source in sources for line in config_lines(*source)]
     settings = Settings(
         options.seed, options.atol, options.rtol, int(options.max_elements), options.timeout

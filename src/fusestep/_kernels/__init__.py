@@ -24,7 +24,8 @@ _forced: str | None = None
 def use_backend(name: str) -> Iterator[None]:
     """Send the whole process's work to one back end. For checks and tests."""
     global _forced
-    previous, _forced = _forced, name
+    previous = _forced
+    _forced = name
     try:
         yield
     finally:

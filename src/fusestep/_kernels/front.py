@@ -26,7 +26,8 @@ from .plan import Operands, Plan, Prepare, Task, plan
 from .tensors.memory import may_overlap
 from .tensors.pages import buffer_like, new_buffer
 
-_DIVERGENCE_FORWARD, _DIVERGENCE_BACKWARD = Task(backward=False), Task(backward=True)
+_DIVERGENCE_FORWARD = Task(backward=False)
+_DIVERGENCE_BACKWARD = Task(backward=True)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Front:
         narrow: Tensor | None = None,
     ) -> tuple[Plan, LossInputs, Any]:
         """The plan, the inputs that it describes, and any output of the logits' shape."""
-        logits, target = inputs.logits, inputs.target
+        logits = inputs.logits
+        target = inputs.target
         out = None
         if narrow is not None and self.narrows:
             out = narrow
@@ -92,7 +94,7 @@ class Front:
             temperature=inputs.temperature is not None,
         )
         (layout, launch), inputs, out = self._planned(
-            self.prepare_cross_entropy, task, spec, spec.dim, inputs, False
+            self.prepare_cross_entropy, task, spec, spec.dim, inputs, inplace=False
         )
         saved = new_buffer(inputs.logits, (3, layout.rows), working_dtype(inputs.logits.dtype))
         loss = saved.new_empty(layout.row_shape if per_row else ())
@@ -147,11 +149,17 @@ class Front:
         if logits.numel() == 0:
             return reference.divergence_forward(inputs, spec)
         (layout, launch), inputs, _ = self._planned(
-            self.prepare_divergence, _DIVERGENCE_FORWARD, spec, logits.ndim - 1, inputs, False
+            self.prepare_divergence,
+            _DIVERGENCE_FORWARD,
+            spec,
+            logits.ndim - 1,
+            inputs,
+            inplace=False,
         )
         saved_shape = (len(DivergenceRow._fields), layout.rows)
         saved = new_buffer(logits, saved_shape, working_dtype(logits.dtype))
-        divergence, entropy = saved.new_empty(layout.row_shape), saved.new_empty(layout.row_shape)
+        divergence = saved.new_empty(layout.row_shape)
+        entropy = saved.new_empty(layout.row_shape)
         launch(Operands(*inputs, None, saved, divergence, entropy=entropy))
         return DivergenceOutputs(divergence, entropy, saved)
 

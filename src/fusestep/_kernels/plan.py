@@ -91,7 +91,8 @@ def plan(
     placement: Hashable,
 ) -> Plan | None:
     """None if the strides leave more row axes than a kernel walks."""
-    (logits_dtype, logits_strides), (target_dtype, target_strides) = logits, target
+    logits_dtype, logits_strides = logits
+    target_dtype, target_strides = target
     dense_strides = None if target_dtype is torch.int64 else target_strides
     layout = merged_layout(shape, dim, logits_strides, dense_strides, out_strides)
     if layout is None:

@@ -43,7 +43,8 @@ def measure(build: Callable[[Setup], Workload], setup: Setup, rounds: int) -> Re
     finally:
         for cleanup in reversed(workload.cleanups):
             cleanup()
-    floor, at_peak = seconds.pop(FLOOR) * workload.floor_share, seconds.pop(_PEAK, None)
+    floor = seconds.pop(FLOOR) * workload.floor_share
+    at_peak = seconds.pop(_PEAK, None)
 
     def ratio(names: Iterable[str]) -> float | None:
         return min((seconds[name] / seconds[OURS] for name in names), default=None)

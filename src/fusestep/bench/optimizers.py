@@ -47,7 +47,8 @@ def _with_new_gradients(contender: Contender, params: list[Any], absent_share: f
 
     With experts, a different share of the parameters gets none at each step.
     """
-    values, draw = [param.grad for param in params], random.Random(0)
+    values = [param.grad for param in params]
+    draw = random.Random(0)
 
     def replace() -> None:
         for param, value in zip(params, values, strict=True):
@@ -84,23 +85,30 @@ def adamw(
     absent_share: float = 0.0,
     **options: Any,
 ) -> Workload:
-    tensors, lr = setup.scaled(tensors), 1e-3
+    tensors = setup.scaled(tensors)
+    lr = 1e-3
     ours = _parameters(tensors, size, lr, dtype)
     theirs = _copies(ours)
     contenders = {OURS: _stepping(AdamW(ours, lr, **options), ours)}
-    moved, held = 7 * dtype.itemsize, 4 * dtype.itemsize
+    # Bytes for each element: those that a step reads and writes, and those that stay in memory.
+    moved = 7 * dtype.itemsize
+    held = 4 * dtype.itemsize
     if "max_grad_norm" in options:
         contenders["torch, from parts"] = _masters_from_parts(theirs, lr, options["max_grad_norm"])
-        moved, held = 2 * (2 + 4 + 4 + 4) + 2 + 2, 16  # the norm reads the gradient as well
+        moved = 2 * (2 + 4 + 4 + 4) + 2 + 2  # the norm reads the gradient as well
+        held = 16
     elif options.get("weight_update") == "split":
         contenders["with whole masters"] = _stepping(AdamW(theirs, lr), theirs)
-        moved, held = 2 * (2 + 2 + 4 + 4) + 2, 14
+        moved = 2 * (2 + 2 + 4 + 4) + 2
+        held = 14
     else:
         contenders["torch fused"] = _stepping(torch.optim.AdamW(theirs, lr, fused=True), theirs)
     if options.get("state_dtype") == "8bit":
-        moved, held = 2 * (2 + 1 + 1) + 2, 6
+        moved = 2 * (2 + 1 + 1) + 2
+        held = 6
         if importlib.util.find_spec("bitsandbytes"):
-            kind, others = importlib.import_module("bitsandbytes").optim.AdamW8bit, _copies(ours)
+            kind = importlib.import_module("bitsandbytes").optim.AdamW8bit
+            others = _copies(ours)
             contenders["bitsandbytes"] = _stepping(kind(others, lr), others)
     if new_grads:
         for contender, params in zip(contenders.values(), (ours, theirs), strict=True):
@@ -119,7 +127,8 @@ def _float32_step(contenders: dict[str, Contender], elements: int, more: int = 0
 
 
 def adamw_averaged(setup: Setup, tensors: int, size: int) -> Workload:
-    lr, decay = 1e-3, 0.99
+    lr = 1e-3
+    decay = 0.99
     ours = _parameters(setup.scaled(tensors), size, lr)
     theirs = _copies(ours)
     averages = [param.clone() for param in theirs]
@@ -218,7 +227,10 @@ def adamw_in_backward(setup: Setup, tensors: int, size: int) -> Workload:
 
         return Contender(run, before=forward)
 
-    contenders = {OURS: training(True), "backward, then step": training(False)}
+    contenders = {
+        OURS: training(in_backward=True),
+        "backward, then step": training(in_backward=False),
+    }
     return _float32_step(contenders, len(start) * size)
 
 
@@ -244,7 +256,8 @@ def _plain_muon(params: list[Any], lr: float) -> Contender:
 
 def muon(setup: Setup, layers: int, width: int) -> Workload:
     """The matrices of GPT-2's layers. The floor is the two long GEMMs that each one must take."""
-    width, lr = setup.scaled(width // 8) * 8, 1e-3
+    width = setup.scaled(width // 8) * 8
+    lr = 1e-3
     shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * layers
     ours = [torch.randn(shape) * lr / width for shape in shapes]
     for param in ours:

@@ -15,7 +15,8 @@ from .timing import Contender, Workload
 def add_outside_peer(workload: Workload, name: str, python: str, x: Tensor, target: Tensor) -> None:
     folder = tempfile.TemporaryDirectory()
     workload.cleanups.append(folder.cleanup)
-    files, threads = Path(folder.name), str(torch.get_num_threads())
+    files = Path(folder.name)
+    threads = str(torch.get_num_threads())
     np.savez(files / "inputs.npz", x=x.detach().numpy(), target=target.numpy())
     with (files / "log").open("w") as log:
         process = subprocess.Popen(

@@ -16,7 +16,8 @@ def paddle_step(x: np.ndarray, target: np.ndarray, threads: int) -> Callable[[],
     import paddle
 
     paddle.base.core.set_num_threads(threads)
-    logits, label = paddle.to_tensor(x, stop_gradient=False), paddle.to_tensor(target)
+    logits = paddle.to_tensor(x, stop_gradient=False)
+    label = paddle.to_tensor(target)
 
     def step() -> Any:
         loss = paddle.nn.functional.cross_entropy(

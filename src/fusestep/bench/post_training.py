@@ -31,7 +31,8 @@ from .workloads import (
     torch_peers,
 )
 
-BONUS, BETA = 0.01, 0.5
+BONUS = 0.01
+BETA = 0.5
 
 
 def _objective(scores: Scores | tuple[Tensor, Tensor]) -> Tensor:
@@ -45,7 +46,8 @@ def _stock_scores(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _stock_divergence(logits: Tensor, teacher: Tensor) -> Tensor:
-    s, t = logits.log_softmax(-1, torch.float32), teacher.log_softmax(-1, torch.float32)
+    s = logits.log_softmax(-1, torch.float32)
+    t = teacher.log_softmax(-1, torch.float32)
     mixture = (BETA * t.exp() + (1 - BETA) * s.exp()).log()  # `logaddexp` compiles badly
     return (BETA * t.exp() * (t - mixture) + (1 - BETA) * s.exp() * (s - mixture)).sum(-1).mean()
 
@@ -188,7 +190,9 @@ def _stock_top_k_divergence(x: Tensor, head: Tensor, ids: Tensor, teacher: Tenso
     """Its tail is one minus a sum, which is quicker than ours, and less accurate."""
     logits = F.linear(x, head).float()
     student = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)
-    s, t = (torch.cat([p, (-p.logsumexp(1, True).expm1()).log()], 1) for p in (student, teacher))
+    s, t = (
+        torch.cat([p, (-p.logsumexp(1, keepdim=True).expm1()).log()], 1) for p in (student, teacher)
+    )
     return (t.exp() * (t - s)).sum(1).mean()
 
 

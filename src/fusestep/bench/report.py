@@ -56,7 +56,8 @@ def print_tables(report: Report) -> None:
 
 
 def _ratios(record: Record) -> str:
-    first, second = record["ratio"], record["ratio_on_small_pages"]
+    first = record["ratio"]
+    second = record["ratio_on_small_pages"]
     if first is None:
         return "no peer"
     return f"{first:.2f}x" if second is None else f"{first:.2f}x ({second:.2f}x)"
@@ -69,7 +70,9 @@ def _cases_table(title: str, records: list[Record]) -> Table:
         table.add_row(record["case"], style="bold")
         floor = record["floor_seconds"]
         for name, result in record["contenders"].items():
-            seconds, peak, share = result["seconds"], result["peak_bytes"], result["share_of_peak"]
+            seconds = result["seconds"]
+            peak = result["peak_bytes"]
+            share = result["share_of_peak"]
             table.add_row(
                 f"  {name}",
                 _figure(seconds, 1e-3),

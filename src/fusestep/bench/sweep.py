@@ -27,8 +27,10 @@ class _Kernel(NamedTuple):
 
 def _loss(setup: Setup, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, _Kernel]:
     x = torch.randn(setup.scaled(shape[0]), *shape[1:], dtype=dtype)
-    inputs, spec = LossInputs(x, torch.randint(shape[1], x.shape[:1] + shape[2:])), LossSpec(1)
-    gpu, size = backend_for(x.device), x.nbytes + inputs.target.nbytes
+    inputs = LossInputs(x, torch.randint(shape[1], x.shape[:1] + shape[2:]))
+    spec = LossSpec(1)
+    gpu = backend_for(x.device)
+    size = x.nbytes + inputs.target.nbytes
     out = gpu.loss_forward(inputs, spec)
     backward = partial(gpu.loss_backward, inputs, spec, out.saved, torch.ones(()), out.divisor)
     return {

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._kernels.tensors.pages import set_buffer_limit
 
-OURS, FLOOR = "fusestep", "floor"
+OURS = "fusestep"
+FLOOR = "floor"
 SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within a sample
 
 
@@ -108,7 +109,8 @@ def _sample(contender: Contender, calls: int, device: str) -> float:
     if contender.clock:
         return contender.clock(calls) / calls
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    batch, total = 1 if contender.before else calls, 0.0
+    batch = 1 if contender.before else calls
+    total = 0.0
     for _ in range(calls // batch):
         if contender.before:
             contender.before()

@@ -15,7 +15,8 @@ from ..loss.linear.gemms import default_gemm_dtype, multiply
 from .outside import add_outside_peer
 from .timing import OURS, Contender, Workload
 
-EAGER, COMPILED = "torch eager", "torch.compile"
+EAGER = "torch eager"
+COMPILED = "torch.compile"
 LARGEST_COPY = 1 << 29  # bytes; far past any cache
 
 
@@ -110,8 +111,10 @@ def loss(
 
 def changing_loss(setup: Setup, rows: int, classes: int) -> Workload:
     """A call is eight batches. Their lengths, from half of `rows` up, differ from call to call."""
-    rows, batches = setup.scaled(rows), 8
-    x, target = torch.randn(rows, classes).mul_(3), torch.randint(classes, (rows,))
+    rows = setup.scaled(rows)
+    batches = 8
+    x = torch.randn(rows, classes).mul_(3)
+    target = torch.randint(classes, (rows,))
 
     def contender(function: Callable[..., Tensor]) -> Contender:
         draw = random.Random(0)
@@ -138,7 +141,8 @@ def changing_loss(setup: Setup, rows: int, classes: int) -> Workload:
 
 def onnxruntime_loss(setup: Setup, rows: int, classes: int) -> Workload:
     rows = setup.scaled(rows)
-    x, y = torch.randn(rows, classes) * 3, torch.randint(classes, (rows,))
+    x = torch.randn(rows, classes) * 3
+    y = torch.randint(classes, (rows,))
 
     def ours() -> list[Tensor]:
         value, log_prob = ort.sparse_softmax_cross_entropy(x, y)
@@ -167,7 +171,8 @@ def gemm_bound(
     gradients: int = 2,
 ) -> Workload:
     """The floor is the GEMMs alone: for the logits, the input's gradient and the head's."""
-    x, head = x.detach(), head.detach()
+    x = x.detach()
+    head = head.detach()
     logits = x @ head.T
     products = [(logits, x, head.T)] * projections
     backward = [(torch.zeros_like(x), logits, head), (torch.zeros_like(head), logits.T, x)]
@@ -222,7 +227,8 @@ def adapted_loss(
     x, head = hidden_and_head(setup.scaled(rows), width, classes, dtype)
     down = (torch.randn(rank, width, dtype=dtype) / width**0.5).requires_grad_()
     up = (torch.randn(classes, rank, dtype=dtype) / 10).requires_grad_()
-    leaves, others = [x, down, up], (head.detach(), torch.randint(classes, x.shape[:1]))
+    leaves = [x, down, up]
+    others = (head.detach(), torch.randint(classes, x.shape[:1]))
 
     def ours(x: Tensor, down: Tensor, up: Tensor, head: Tensor, y: Tensor) -> Tensor:
         return linear_cross_entropy(torch.cat([x, F.linear(x, down)], -1), Head((head, up)), y)

@@ -27,7 +27,8 @@ def _run_for(options: argparse.Namespace, model: Anatomy) -> Run:
 
 
 def _advice(model: Anatomy, run: Run, record: dict[str, Any]) -> list[str]:
-    loss, optimizer = record["loss_bytes"], record["optimizer_bytes"]
+    loss = record["loss_bytes"]
+    optimizer = record["optimizer_bytes"]
     whole = loss["stock"] + optimizer["torch"]
     saves_memory = loss["stock"] - loss[OURS] >= _LITTLE * whole
     advice = []

@@ -74,7 +74,12 @@ def our_loss_bytes(model: Anatomy, run: Run) -> int:
     learns = run.lora is None
     part = PartForm(model.width, run.dtype, learns)
     head = HeadForm(
-        model.classes, run.dtype, True, model.has_bias, learns and model.has_bias, (part,)
+        classes=model.classes,
+        hidden_dtype=run.dtype,
+        hidden_learns=True,
+        has_bias=model.has_bias,
+        bias_learns=learns and model.has_bias,
+        parts=(part,),
     )
     request = Request(
         gemms_on(device, dtype),

@@ -34,7 +34,8 @@ _caller = _Caller()
 def _unbound(kind: Any, wrapper: Wrapper, depth: int) -> Any:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _caller.model is not None:
-            self, _caller.model = _caller.model, None
+            self = _caller.model
+            _caller.model = None
         return wrapper(self, _rebound(vars(self)[_REPLACED][depth], self), *args, **kwargs)
 
     vars(forward).update(__signature__=inspect.signature(kind.forward), wrapper=wrapper)
@@ -50,11 +51,9 @@ def is_ours(function: Any) -> bool:
 def _rebound(forward: Any, model: Any) -> Any:
     """In a shallow copy, what was replaced is still a method of the original."""
     is_stale = isinstance(forward, MethodType) and type(forward.__self__) is type(model)
-    return (
-        MethodType(forward.__func__, model)
-        if is_stale and forward.__self__ is not model
-        else forward
-    )
+    if is_stale and forward.__self__ is not model:
+        return MethodType(forward.__func__, model)
+    return forward
 
 
 class BoundForward(partial[Any]):
@@ -97,9 +96,11 @@ def wrap_forward(model: Any, wrapper: Wrapper) -> None:
     unwrap_forward(model, wrapper)
     attributes = vars(model)
     replaced = (*attributes.get(_REPLACED, ()), attributes.get("forward"))
-    depth, bare_depth = len(replaced) - 1, None
+    depth = len(replaced) - 1
+    bare_depth = None
     if _BEFORE_AUTOCAST in attributes:
-        replaced, bare_depth = (*replaced, attributes[_BEFORE_AUTOCAST]), depth + 1
+        replaced = (*replaced, attributes[_BEFORE_AUTOCAST])
+        bare_depth = depth + 1
     attributes[_REPLACED] = replaced
     model.forward = BoundForward(model, wrapper, depth, bare_depth)
 

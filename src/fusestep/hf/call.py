@@ -80,7 +80,9 @@ class Call(Recorder):
         )
         # A `loss_function` finds us by itself.
         super().__init__(follows_values=self.needs_our_loss and not uses_loss_function)
-        self.options, self.wanted, self.defers = options, wanted, defers
+        self.options = options
+        self.wanted = wanted
+        self.defers = defers
         self.labels: HostLabels | LabelsAsTheyAre = LabelsAsTheyAre()
         self.losses: list[Tensor] = []
         self.has_count = False  # whether the model was given `num_items_in_batch`
@@ -132,7 +134,8 @@ class Call(Recorder):
         if self.is_checkpointed():
             return original(*args, **kwargs)
         self.used_loss_function = True
-        follows_values, self.follows_values = self.follows_values, True
+        follows_values = self.follows_values
+        self.follows_values = True
         if args:
             args = (self.for_the_model(self.follow(args[0])), *args[1:])
         elif "logits" in kwargs:
@@ -149,7 +152,8 @@ class Call(Recorder):
             own = {"ignore_index": own["ignore_index"], "label_smoothing": smoothing.epsilon}
             own["normalizer"] = smoothing.normalizer
         self._require_fitting_count(own)
-        options, rows = {**own, **self.options}, self.labels.on_host(target).reshape(-1)
+        options = {**own, **self.options}
+        rows = self.labels.on_host(target).reshape(-1)
         if options["ignore_index"] is None:
             options["ignore_index"] = own["ignore_index"]
         if options["ignore_index"] != own["ignore_index"]:
@@ -180,7 +184,8 @@ class Call(Recorder):
 
     def _from_values(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
         options = {name: value for name, value in options.items() if name not in GEMM_OPTIONS}
-        logits, target = logits.reshape(-1, logits.shape[-1]), to_device(target, logits.device)
+        logits = logits.reshape(-1, logits.shape[-1])
+        target = to_device(target, logits.device)
         return self._measured(partial(cross_entropy, logits), target, options, logits.device)
 
     def _from_product(self, z: Product, target: Tensor, options: dict[str, Any]) -> Tensor:
@@ -191,7 +196,8 @@ class Call(Recorder):
         if self.wanted.counts and eager and target.is_cpu and options.get("reduction") != "none":
             # An argmax is found for every row, so the loss itself would not skip these.
             (live,) = (target != options["ignore_index"]).nonzero(as_tuple=True)
-            hidden, target = hidden[to_device(live, hidden.device)], target[live]
+            hidden = hidden[to_device(live, hidden.device)]
+            target = target[live]
 
         def head_loss(hidden: Tensor, weight: Any, own_bias: Tensor | None) -> Tensor:
             bias = summed(own_bias, z.bias)
@@ -236,4 +242,6 @@ class Call(Recorder):
 def _with_options(z: Any, options: dict[str, Any]) -> Any:
     """After the patch's scale and softcap. None if the kernels cannot do both those and its own."""
     z = scaled(z, options.get("logit_scale", 1.0))
-    return z if z is None or options.get("softcap") is None else capped(z, options["softcap"])
+    if z is None or options.get("softcap") is None:
+        return z
+    return capped(z, options["softcap"])

@@ -78,7 +78,8 @@ class Recorder:
 
     def compute_pending(self, needed_by: str) -> None:
         """All of them, and in order, since what comes next may change one of them in place."""
-        pending, self.pending = self.pending, []
+        pending = self.pending
+        self.pending = []
         if any(logits.product is not None for logits in pending):
             self.needed_by = self.needed_by or needed_by
         for logits in pending:
@@ -90,7 +91,8 @@ class Recorder:
         if self.is_checkpointed():
             pack, unpack = self.hooks or (Tensor.detach, lambda tensor: tensor)
             hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-        outer, self.computing = self.computing, True
+        outer = self.computing
+        self.computing = True
         with torch.set_grad_enabled(self.with_grad), hooks:
             value = function()
         self.computing = outer
@@ -118,8 +120,10 @@ class Recorder:
         """What was never computed now cannot be, since the weights are about to change."""
         for logits in self.pending:
             if logits.compute is not None:
-                logits.product, logits.compute = None, _raise_expired
-        self.pending, self.is_over = [], True
+                logits.product = None
+                logits.compute = _raise_expired
+        self.pending = []
+        self.is_over = True
 
 
 def _raise_expired() -> Tensor:
@@ -155,7 +159,8 @@ class Logits:
     def answer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a `LogitsTensor` gives for a function of torch's, among whose arguments it is."""
         args, kwargs = replaced((args, kwargs), lambda logits: logits)
-        name, is_first = function.__name__.strip("_"), bool(args) and args[0] is self
+        name = function.__name__.strip("_")
+        is_first = bool(args) and args[0] is self
         if name == "get":  # of a property
             result = getattr(self, function.__self__.__name__)
         elif is_first and name in (*_OUTLINE, "is_contiguous", "len") and not _found_in(args[1:]):
@@ -198,7 +203,8 @@ class Logits:
         return len(self._outline())
 
     def __iadd__(self, other: Any) -> Any:
-        recorder, product = self.recorder, self.product
+        recorder = self.recorder
+        product = self.product
         alone = len(recorder.pending) == 1  # so there is no view that should change too
         if (
             alone
@@ -273,7 +279,8 @@ def _computed(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def _apply(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = replaced((args, kwargs), lambda logits: logits)
     operands = _found_in((args, kwargs))
-    recorder, first = operands[0].recorder, operands[0].product
+    recorder = operands[0].recorder
+    first = operands[0].product
 
     def compute() -> Any:
         return _computed(function, args, kwargs)

@@ -56,7 +56,8 @@ def patched_forward(model: Any, previous: Any, /, *args: Any, **kwargs: Any) -> 
     patch = vars(model).get(ATTRIBUTE)
     if patch is None or lookup(patch, "is_running"):  # it is inside another of ours
         return forward()
-    labels, under_trl = _labels_of(model, args, kwargs), kwargs.get("fused_lm_head")
+    labels = _labels_of(model, args, kwargs)
+    under_trl = kwargs.get("fused_lm_head")
     with bound(patch, "is_running", True):
         if labels is not None and not under_trl:
             has_count = kwargs.get("num_items_in_batch") is not None
@@ -80,7 +81,8 @@ def _labels_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
 
 
 def _with_our_loss(model: Any, patch: Patch, forward: Any, labels: Tensor, has_count: bool) -> Any:
-    findings, wanted = patch.findings_for(model), lookup(patch, "call_options", CallOptions())
+    findings = patch.findings_for(model)
+    wanted = lookup(patch, "call_options", CallOptions())
     tries = model.training or wanted.loss_only
     reason = obstacle(model, findings) if tries else None
     if tries and not reason and not patch.on_purpose and wanted.reader is not None:

@@ -47,9 +47,12 @@ def is_backbone(module: nn.Module) -> bool:
 
 def sites(model: Any) -> list[Site]:
     """The output embeddings first. Some models name none, or only borrow their weight."""
-    head, config = model.get_output_embeddings(), decoder_config(model)
+    head = model.get_output_embeddings()
+    config = decoder_config(model)
     classes = getattr(config, "vocab_size", None) or 0
-    named, likely, inside_head = [], [], set(head.modules() if isinstance(head, nn.Module) else ())
+    named = []
+    likely = []
+    inside_head = set(head.modules() if isinstance(head, nn.Module) else ())
     width = getattr(config, "hidden_size", None)
     for name, module in model.named_modules():
         path = tuple(name.split("."))
@@ -119,11 +122,9 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, sharded: Any =
     casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     casts = casts and hidden.dtype is not torch.float64
     like = hidden.new_empty(0, dtype=torch.get_autocast_dtype(device) if casts else hidden.dtype)
-    dtype = (
-        None
-        if sharded is not None
-        else default_gemm_dtype(hidden.dtype, weight.dtype, hidden.device)
-    )
+    dtype = None
+    if sharded is None:
+        dtype = default_gemm_dtype(hidden.dtype, weight.dtype, hidden.device)
     is_watched = sharded is None and not torch.compiler.is_compiling()
     sources = ((weight, version(weight)),) if is_watched else ()
     return Product(hidden, (weight,), bias, like, dtype, sharded=sharded, sources=sources)
@@ -133,7 +134,8 @@ def _as_now(device: str, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Under the present autocast, whenever it is called."""
     if not torch.amp.is_autocast_available(device):
         return compute
-    dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device)
+    enabled = torch.is_autocast_enabled(device)
 
     def later() -> Tensor:
         with torch.autocast(device, dtype, enabled):
@@ -147,7 +149,8 @@ class _DeferProducts(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder, classes: int) -> None:
         super().__init__()
-        self.recorder, self.classes = recorder, classes
+        self.recorder = recorder
+        self.classes = classes
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -182,7 +185,9 @@ class HeadCalls:
     """Catches one forward's calls of the head. The head stays the same object, of the same type."""
 
     def __init__(self, head: Any, classes: int, recorder: Recorder, defers: bool) -> None:
-        self.head, self.recorder, self.defers = head, recorder, defers
+        self.head = head
+        self.recorder = recorder
+        self.defers = defers
         self.classes = getattr(head, "out_features", None) or classes
         self.is_sharded = defers and _is_sharded_linear(head)
         self.called = False
@@ -193,7 +198,8 @@ class HeadCalls:
         return overridden(self.head, MODULE_CALL if self.is_sharded else "forward", self._call)
 
     def _call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.called, recorder = True, self.recorder
+        self.called = True
+        recorder = self.recorder
         if self.defers and not recorder.is_as_at_the_start():
             self.failure = "the head is checkpointed, or is called without gradients"
         if not self.defers or self.failure:
@@ -212,7 +218,8 @@ class HeadCalls:
 
     def _deferred_inside(self, run_head: Callable[[], Any]) -> Any:
         recorder = self.recorder
-        needed_by, follows_values = recorder.needed_by, recorder.follows_values
+        needed_by = recorder.needed_by
+        follows_values = recorder.follows_values
         recorder.follows_values = False
         with _DeferProducts(recorder, self.classes):
             result = run_head()
@@ -222,11 +229,11 @@ class HeadCalls:
         if isinstance(result, Logits) and result.product is not None:
             recorder.needed_by = needed_by  # an inner layer may happen to be as wide
             return result
-        self.failure = f"the head ({type(self.head).__name__}) " + (
-            f"applies `{recorder.needed_by}` to its product"
-            if recorder.needed_by
-            else "is not a product with a plain floating-point weight"
-        )
+        if recorder.needed_by:
+            problem = f"applies `{recorder.needed_by}` to its product"
+        else:
+            problem = "is not a product with a plain floating-point weight"
+        self.failure = f"the head ({type(self.head).__name__}) {problem}"
         return recorder.follow(result)
 
 

@@ -44,7 +44,9 @@ class HostLabels(TorchFunctionMode):
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         is_move = function is Tensor.to and type(result) is Tensor and result.dtype is args[0].dtype
-        if (is_move or function in _REPEATABLE) and (source := self._twin_of(args[0])):
+        can_repeat = is_move or function in _REPEATABLE
+        source = self._twin_of(args[0]) if can_repeat else None
+        if source is not None:
             if is_move:
                 self._twins.append(_Twin(result, version(result), source))
             elif not _has_tensors([*args[1:], *kwargs.values()]):

@@ -35,7 +35,8 @@ class Patch:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles of 0.1 have only the options. Those of 0.2 and 0.3 have one hook, or none.
-        strict, on_purpose = state.get("strict", False), state.get("on_purpose", True)
+        strict = state.get("strict", False)
+        on_purpose = state.get("on_purpose", True)
         Patch.__init__(self, state["options"], strict, on_purpose)
         self.hooks = state.get("hooks", [state["watch"]] if state.get("watch") else [])
 
@@ -45,7 +46,8 @@ class Patch:
         return self.findings
 
     def note_training_call(self, shortfall: str | None) -> None:
-        self.has_trained, self.shortfall = True, shortfall
+        self.has_trained = True
+        self.shortfall = shortfall
 
     def notice_bypass(self, backbone: nn.Module, arguments: Any) -> None:
         if backbone.training and torch.is_grad_enabled() and not lookup(self, "is_running"):

@@ -33,7 +33,9 @@ from .patch_state import (
 )
 from .probe import probe
 
-_Patch, _forward = Patch, patched_forward  # Models that 0.1 and 0.2 pickled name them so.
+# Models that 0.1 and 0.2 pickled name them so.
+_Patch = Patch
+_forward = patched_forward
 
 LOSS_OPTIONS = (
     "weight",
@@ -88,12 +90,14 @@ def patch(model: Any, *, strict: bool = False, **loss_options: Any) -> Any:
 
 
 def patched(model: Any, state: Patch) -> Any:
-    lm, loss_options = required_language_model(model), state.options
+    lm = required_language_model(model)
+    loss_options = state.options
     if unknown := loss_options.keys() - set(LOSS_OPTIONS):
         raise TypeError(f"patch got the options {sorted(unknown)}: expected some of {LOSS_OPTIONS}")
     _check_values(**loss_options)
 
-    state.findings = findings = probe(lm, loss_options)
+    findings = probe(lm, loss_options)
+    state.findings = findings
     if not findings.takes_our_loss:
         problem = f"{type(lm).__name__} computes its loss in its own way: {obstacle(lm, findings)}"
         if loss_options:
@@ -163,19 +167,22 @@ def status(model: Any) -> Status:
         >>> status(patch(model))
         Status(fused=True, reason=None)
     """
-    lm, state = unwrapped(model), patch_of(model)
+    lm = unwrapped(model)
+    state = patch_of(model)
     if state is None:
         why = "is not patched" if language_model(model) else "takes no labels for a vocabulary head"
-        return Status(False, f"the model {why}")
+        return Status(fused=False, reason=f"the model {why}")
     if not is_wrapped(lm, patched_forward):
-        return Status(False, REPLACED)
+        return Status(fused=False, reason=REPLACED)
     findings = state.findings_for(lm)
-    if reason := obstacle(lm, findings) or state.shortfall:
-        return Status(False, reason)
+    reason = obstacle(lm, findings) or state.shortfall
+    if reason:
+        return Status(fused=False, reason=reason)
     if not state.has_trained:  # an adapter may have come since the patch
         findings = probe(lm, state.options)
         if findings.doubt:
-            return Status(None, f"it has not been called, and a rehearsal gave {findings.doubt}")
+            reason = f"it has not been called, and a rehearsal gave {findings.doubt}"
+            return Status(fused=None, reason=reason)
     return Status(findings.obstacle is None, findings.obstacle)
 
 

@@ -39,7 +39,9 @@ class _Switch:
     """Stands in an attribute while any thread overrides that. It holds nothing of theirs."""
 
     def __init__(self, owner: Any, name: str, original: Callable[..., Any]) -> None:
-        self.owner, self.name, self.original = owner, name, original
+        self.owner = owner
+        self.name = name
+        self.original = original
         self.was_own = name in owner.__dict__
         self.users = 0
 

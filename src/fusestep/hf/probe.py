@@ -51,7 +51,8 @@ class _Outputs(BaseModelOutput):
 
 class _Backbone:
     def __init__(self, module: Any, hidden: Tensor) -> None:
-        self._module, self._hidden = module, hidden
+        self._module = module
+        self._hidden = hidden
 
     def _hollowed(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
@@ -141,7 +142,8 @@ class _Rehearsal(Call):
 
     def __init__(self, options: dict[str, Any], defers: bool, as_tensors: bool) -> None:
         super().__init__(options, CallOptions(), defers, uses_loss_function=False)
-        self.follows_values, self.as_tensors = defers, as_tensors
+        self.follows_values = defers
+        self.as_tensors = as_tensors
         self.steps: list[Any] = []
         self.notes = _Notes(self.steps)
         self.shifts_labels = self.has_softcap = False
@@ -170,8 +172,10 @@ class _Rehearsal(Call):
 def _rehearse(
     model: Any, site: Site, options: Any, width: int, defers: bool, as_tensors: bool = True
 ) -> _Rehearsal:
-    hidden, labels = torch.empty(1, _TOKENS, width, device="meta"), torch.arange(_TOKENS)[None]
-    copy, forward = _hollow(model, site.path, hidden), type(model).forward
+    hidden = torch.empty(1, _TOKENS, width, device="meta")
+    labels = torch.arange(_TOKENS)[None]
+    copy = _hollow(model, site.path, hidden)
+    forward = type(model).forward
     # A router's loss is added to ours, and needs no logits.
     known = {"input_ids": labels.clone(), "labels": labels, "output_router_logits": False}
     inputs = {
@@ -188,7 +192,8 @@ def _rehearse(
 
 def _widths(model: Any, site: Site) -> list[int]:
     """Only the backbone knows how wide its output is. These are the widths of what may follow."""
-    *_, head = modules = site.modules(model)
+    modules = site.modules(model)
+    head = modules[-1]
     later = [head, *(module for module in modules[1:-1] if not is_backbone(module))]
     widths = [getattr(inner, "in_features", None) for module in later for inner in module.modules()]
     widths.append(getattr(decoder_config(model), "hidden_size", None))

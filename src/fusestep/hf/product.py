@@ -58,7 +58,9 @@ class Product:
 def scaled(z: Product, factor: Any) -> Product | None:
     if not isinstance(factor, (int, float)) or not 0 < abs(factor) < math.inf:
         return None
-    return replace(z, scale=z.scale * factor) if z.cap is None else replace(z, cap=z.cap * factor)
+    if z.cap is None:
+        return replace(z, scale=z.scale * factor)
+    return replace(z, cap=z.cap * factor)
 
 
 def capped(z: Product, cap: float) -> Product | None:
@@ -67,7 +69,9 @@ def capped(z: Product, cap: float) -> Product | None:
 
 
 def summed(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    return b if a is None else a if b is None else a + b
+    if a is None:
+        return b
+    return a if b is None else a + b
 
 
 def _times(tensor: Any, factor: float) -> Any:
@@ -188,8 +192,9 @@ def after(
     """What a torch function makes of arguments among which is a product, if that is one too."""
     if name in ("add", "mul") and len(args) == 2 and not isinstance(args[0], Product):
         args = args[::-1]
-    if not args or not isinstance(z := args[0], Product):
+    if not args or not isinstance(args[0], Product):
         return None
+    z = args[0]
     if name in _OF_THE_LAYOUT and not any(isinstance(other, Product) for other in args[1:]):
         return _OF_THE_LAYOUT[name](z, lambda tensor: function(tensor, *args[1:], **kwargs))
     if name in _WITH_AN_OPERAND and len(args) == 2 and not kwargs:

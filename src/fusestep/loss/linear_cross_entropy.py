@@ -107,7 +107,8 @@ def linear_cross_entropy(
     head, target, weight, sample_weight, normalizer = gathered_for(
         input, head, target, weight, sample_weight, normalizer
     )
-    logit_scale, softcap = head.logit_scale, head.softcap
+    logit_scale = head.logit_scale
+    softcap = head.softcap
     operands = checked_operands(input, head, ("input", "linear_weight", "linear_bias"))
     options = checked_options([operands], max_scratch_bytes, gemm_dtype)
     ignore_index = -100 if ignore_index is None else ignore_index
@@ -227,7 +228,8 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         bias: Tensor | None = self.linear.bias
         if self.out_features:
             shape = (self.num_classes, *self.out_features)
-            head, bias = head.unflatten(0, shape), None if bias is None else bias.view(shape)
+            head = head.unflatten(0, shape)
+            bias = None if bias is None else bias.view(shape)
         return linear_cross_entropy(
             input,
             head,

@@ -137,7 +137,8 @@ def _temperature_of_rows(temperature: Any, logits: Tensor, live: Any) -> Tensor:
     if temperature.dtype in LABEL_DTYPES:
         temperature = temperature.to(working_dtype(logits.dtype))
     check_floating("temperature", temperature, None if temperature.is_cpu else logits.device)
-    rows, shape = logits.shape[:-1], temperature.shape
+    rows = logits.shape[:-1]
+    shape = temperature.shape
     if temperature.numel() == 1:
         temperature = temperature.reshape(())
     if temperature.ndim == logits.ndim and temperature.shape[-1] == 1:
@@ -197,7 +198,9 @@ def log_probs(
         return (sharded if is_sharded else entry_points.on_logits)(loss, tensors)
 
     classes = {"target": target, "ids": ids, "support": support}
-    call = _Call(input, LogitTransform(), classes, ignore_index, temperature, moments, False)
+    call = _Call(
+        input, LogitTransform(), classes, ignore_index, temperature, moments, may_be_on_host=False
+    )
     return call.scores(run)
 
 
@@ -255,4 +258,7 @@ def linear_log_probs(
 
     logits = blank_logits(operands, options.dtype)
     classes = {"target": target, "ids": ids, "support": support}
-    return _Call(logits, transform, classes, ignore_index, temperature, moments, True).scores(run)
+    call = _Call(
+        logits, transform, classes, ignore_index, temperature, moments, may_be_on_host=True
+    )
+    return call.scores(run)

@@ -57,7 +57,8 @@ def _rates(lr: Any) -> float | list[float] | Tensor:
 
 
 def _spec(group: Group, lr: float | list[float] | Tensor, seed: int | None) -> AdamSpec:
-    decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
+    decay = float(group["weight_decay"])
+    decoupled = group["decoupled_weight_decay"]
     return AdamSpec(
         lr=lr,
         beta1=float(group["betas"][0]),

@@ -30,9 +30,11 @@ def _operation(node: Any) -> str:
 
 def nodes_before(roots: list[Any], enter: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
     """The roots and what they came from, as far as the nodes that `enter` accepts."""
-    waiting, seen = list(roots), {None}
+    waiting = list(roots)
+    seen = {None}
     while waiting:
-        if (node := waiting.pop()) not in seen and enter(node):
+        node = waiting.pop()
+        if node not in seen and enter(node):
             seen.add(node)
             waiting.extend(before for before, _ in node.next_functions)
             yield node

@@ -176,17 +176,20 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
-        blocks, members = self._blocks, self._members()
+        blocks = self._blocks
+        members = self._members()
         self._check_step(members)
         moving = members.with_gradients()
-        follows_backward, blocks.after_backward = blocks.after_backward, False
+        follows_backward = blocks.after_backward
+        blocks.after_backward = False
         if follows_backward and not moving.params:
             return  # A trainer calls `step` after `step_in_backward` has taken that step.
         work = self._checked_work(moving)
         if len(moving.params) < len(members.params):
             average.drop_unwanted(self.param_groups, self.state)
         resting = self._resting_work(members)
-        self._last = decision = StepDecision(*blocks.decisions.of(self._decide(work)))
+        decision = StepDecision(*blocks.decisions.of(self._decide(work)))
+        self._last = decision
         if blocks.reporter is not None:
             blocks.reporter.watch(work)
         if decision.skip is None or not decision.skip.is_cpu or not decision.skip.item():
@@ -279,7 +282,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
     def _reporting(self) -> Iterator[Report]:
         if self._blocks.reporter is not None:
             raise RuntimeError("reporting is open already: expected one block at a time")
-        self._blocks.reporter = reporter = Reporter()
+        reporter = Reporter()
+        self._blocks.reporter = reporter
         try:
             yield reporter.report
             reporter.settle()
@@ -340,16 +344,19 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
 
     def _decide(self, work: Work) -> StepDecision:
         limits = norm_limits(self.param_groups)
-        squares, norm_dtype = None, torch.float32
+        squares = None
+        norm_dtype = torch.float32
         if limits.names():
             params, grads = work.gradients()
             if self._zero is not None:  # ZeRO runs under DDP, so this rank holds every gradient
                 members = self._all_ranks_members().with_gradients()
-                params, grads = members.params, checked_gradients(members)
+                params = members.params
+                grads = checked_gradients(members)
             squares = global_sum_of_squares(params, grads) if params else torch.zeros(())
             if any(grad.dtype is torch.float64 for grad in grads):
                 norm_dtype = torch.float64
-        loss_scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        loss_scale = getattr(self, "grad_scale", None)
+        overflow = getattr(self, "found_inf", None)
         # GradScaler gives 0 if there are no gradients.
         overflow = local_part(overflow) if isinstance(overflow, Tensor) else None
         return decide(squares, norm_dtype, limits, loss_scale, overflow)
@@ -445,7 +452,8 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         """
         self._blocks.require_own_weights("load_state_dict")
         state: dict[Any, State] = {}
-        live = dict(self.state) if self._blocks.was_captured else {}, self.param_groups
+        live_state = dict(self.state) if self._blocks.was_captured else {}
+        live_groups = self.param_groups
 
         # torch would cast the state to the parameters' dtypes, so it is given only the groups.
         def take_state(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -462,11 +470,13 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(state), prepend=True
+            ),
         ):
             super().load_state_dict(state_dict)
         if self._blocks.was_captured:
-            replays.load_in_place(*live, self.state, self.param_groups)
+            replays.load_in_place(live_state, live_groups, self.state, self.param_groups)
         self.defaults.update(norm_limits(self.param_groups)._asdict())  # for a group added later
 
     @not_compiled

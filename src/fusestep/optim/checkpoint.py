@@ -41,7 +41,8 @@ def read_checkpoint(
     state: dict[Any, State] = {}
     loaded = []
     for group, saved, live in zip(groups, saved_groups, live_groups, strict=True):
-        storage, live_storage = storage_of(group), storage_of(live)
+        storage = storage_of(group)
+        live_storage = storage_of(live)
         for key, param in zip(saved["params"], live["params"], strict=True):
             if found := unclaimed.pop(key, None):
                 name = f"parameter {key} in the checkpoint"

@@ -91,7 +91,8 @@ def _destination(stored: Any, param: Tensor | None = None, key: str | int = "") 
     """What `dcp.load` is to fill. A rank reads only its shard of what is sharded with `param`."""
     if not hasattr(stored, "size"):  # it is not a tensor, and will replace the None
         return None
-    shape, dtype = stored.size, stored.properties.dtype
+    shape = stored.size
+    dtype = stored.properties.dtype
     if param is not None and shape == param.shape:
         return empty_like(param, dtype)
     if (

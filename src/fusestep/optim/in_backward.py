@@ -51,7 +51,8 @@ class StepInBackward(TorchFunctionMode):
     def __init__(self, optimizer: Any, gradients_are_final: bool) -> None:
         super().__init__()
         compile_only_inlined(StepInBackward.__torch_function__)
-        self._optimizer, self._caller_vouches = optimizer, gradients_are_final
+        self._optimizer = optimizer
+        self._caller_vouches = gradients_are_final
         self._has_run = False
         self._complete: set[int] = set()  # rows of the optimizer's members
         self._stepped: set[int] = set()  # those of them that have left their buckets

@@ -34,12 +34,13 @@ class SharedResults:
         return results
 
 
+def _forms(state: State) -> dict[str, Any]:
+    return {key: _form(value) for key, value in state.items()}
+
+
 def require_same_forms(live: Mapping[Any, State], loaded: Mapping[Any, State]) -> None:
     for param, state in live.items():
-        forms = [
-            {key: _form(x) for key, x in each.items()} for each in (state, loaded.get(param, {}))
-        ]
-        if state and forms[0] != forms[1]:
+        if state and _forms(state) != _forms(loaded.get(param, {})):
             raise RuntimeError(f"the checkpoint's state has another form, but {REMEDY}")
 
 
@@ -57,5 +58,6 @@ def load_in_place(
                 loaded[param][key] = tensor.copy_(loaded[param][key])
     rates = {param: group["lr"] for group in live_groups for param in group["params"][:1]}
     for group in loaded_groups:
-        if group["params"] and isinstance(rate := rates.get(group["params"][0]), Tensor):
+        rate = rates.get(group["params"][0]) if group["params"] else None
+        if isinstance(rate, Tensor):
             group["lr"] = rate.fill_(float(group["lr"]))

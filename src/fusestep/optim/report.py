@@ -42,22 +42,23 @@ class Report:
     @property
     def grad_norm(self) -> Tensor:
         """Of the gradient, unscaled and before clipping."""
-        return self._settled()._norms[0]
+        return self._settled()._norms[Sums().grad]
 
     @property
     def update_norm(self) -> Tensor:
         """Of the change in the master, decay included. It is 0 after a skipped step."""
-        return self._settled()._norms[1]
+        return self._settled()._norms[Sums().change]
 
     @property
     def weight_norm(self) -> Tensor:
         """Of the master, after the step."""
-        return self._settled()._norms[2]
+        return self._settled()._norms[Sums().weight]
 
     def __str__(self) -> str:
         norms = torch.stack([self.grad_norm, self.update_norm, self.weight_norm], 1).tolist()
         width = max(map(len, ["parameter", *self.names]))
-        finite, not_finite = [], []
+        finite = []
+        not_finite = []
         for name, row in zip(self.names, norms, strict=True):
             line = name.ljust(width) + "".join(f"{norm:12.3e}" for norm in row)
             if all(map(math.isfinite, row)):
@@ -96,7 +97,8 @@ class Reporter:
     def watch(self, work: Work) -> None:
         """Have the kernels take the sums of this work."""
         for index, (members, updates) in enumerate(work.checked):
-            batch, count = updates.batch, len(members.params)
+            batch = updates.batch
+            count = len(members.params)
             wide = widest_dtype(batch.device)
             sums = torch.zeros(count, len(Sums._fields), dtype=wide, device=batch.device)
             batch.table[:, COLUMN["sums_row"]] = np.arange(count)

@@ -8,7 +8,8 @@ from .._kernels.contract import FLOAT_DTYPES, HALF_DTYPES
 from .._kernels.reference.packing import join_weight
 from .state_tensors import State, StateTensor, conformed, zeros_like
 
-MASTER, LOW_BITS = "master", "master_low_bits"
+MASTER = "master"
+LOW_BITS = "master_low_bits"
 WEIGHT_UPDATES = ("master", "split", "stochastic")
 
 
@@ -44,7 +45,8 @@ def state_tensors(dtype: torch.dtype, weight_update: str) -> list[StateTensor]:
 
 def complete(name: str, param: Tensor, state: State, weight_update: str, copy: bool) -> None:
     """Leave `state` with just those tensors, made from whichever kind of master it has."""
-    master, low_bits = state.pop(MASTER, None), state.pop(LOW_BITS, None)
+    master = state.pop(MASTER, None)
+    low_bits = state.pop(LOW_BITS, None)
     if not state_tensors(param.dtype, weight_update):
         return
     if master is not None:

@@ -161,7 +161,8 @@ def _with_one_layout(
     """Sets of members that are stored alike, whichever groups they are in."""
     numbers: dict[Storage, int] = {}  # which are quicker to compare
     number_of = {group: numbers.setdefault(s, len(numbers)) for group, s in storages.items()}
-    params, groups = members.params, members.groups
+    params = members.params
+    groups = members.groups
     keys: list[list[Any]] = [list(map(number_of.get, groups)), list(map(type, params))]
     keys.append(attribute_of_each(params, "dtype"))
     if any(storage.state_dtype == "8bit" for storage in numbers):
@@ -219,7 +220,9 @@ def _state_columns(
 ) -> tuple[dict[str, Column], Sequence[int]]:
     """A column for each role, and the rows whose state is not as the layout calls for."""
     columns = {}
-    incomplete = set(rows_without(list(map(layout.other_modes_keys.isdisjoint, states)), True))
+    incomplete = set(
+        rows_without(list(map(layout.other_modes_keys.isdisjoint, states)), expected=True)
+    )
     for key, role, dtype in layout.tensors:
         values = [state.get(key) for state in states]
         columns[role] = column = _kernel_column(values, dtype.is_complex)

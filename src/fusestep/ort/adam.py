@@ -185,7 +185,8 @@ def adam_optimizer(
         require_writable("step", step)
     if as_float32("max_norm_clip", max_norm_clip) == 0:
         raise ValueError(f"max_norm_clip is {max_norm_clip}: expected a number above 0")
-    decay, mode_1 = as_float32("lambda", lambda_), as_flag("weight_decay_mode", weight_decay_mode)
+    decay = as_float32("lambda", lambda_)
+    mode_1 = as_flag("weight_decay_mode", weight_decay_mode)
     spec = adam_spec(as_scalar("eta", eta), t, alpha, beta, epsilon, decay, mode_1)._replace(
         bias_correction=as_flag("do_bias_correction", do_bias_correction) and t > 0,
         write_weight=write_weights,

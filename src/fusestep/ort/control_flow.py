@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from .standard import Values
 
@@ -40,7 +40,8 @@ def _stacked(scan: list[Any], declared: Any) -> np.ndarray:
         return np.stack(scan)
     kind = declared.type.tensor_type
     shape = [0, *(axis.dim_value for axis in kind.shape.dim)]
-    return np.empty(shape, helper.tensor_dtype_to_np_dtype(kind.elem_type or 1))
+    element = kind.elem_type or TensorProto.FLOAT  # 0 is a type that the graph does not declare
+    return np.empty(shape, helper.tensor_dtype_to_np_dtype(element))
 
 
 def _scan(node: NodeProto, bodies: Bodies, values: Values) -> list[Any]:

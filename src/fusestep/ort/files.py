@@ -64,7 +64,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder) / target.name
         yield draft
-        companion, (beside_link, beside_target) = companions(draft)[0], companions(path)
+        companion = companions(draft)[0]
+        beside_link, beside_target = companions(path)
         if companion.exists():
             # Readers of either name must not find an old companion beside the new file.
             if beside_link.exists() and beside_link.resolve() != beside_target.resolve():

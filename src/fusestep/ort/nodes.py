@@ -21,7 +21,8 @@ class _Run:
     """Which arrays are state, and what each held before this run wrote to it."""
 
     def __init__(self, state: list[np.ndarray], undoes: bool) -> None:
-        self.state, self.undoes = set(map(id, state)), undoes
+        self.state = set(map(id, state))
+        self.undoes = undoes
         self.originals: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
 

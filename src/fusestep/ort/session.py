@@ -52,7 +52,8 @@ class Session:
         A run that fails leaves the state and the feeds as they were.
         """
         self._check_outputs(output_names or ())
-        names, feeds = output_names or self._program.output_names, self._checked_feeds(feeds)
+        names = output_names or self._program.output_names
+        feeds = self._checked_feeds(feeds)
         with self._lock:
             return self._program.run_once(names, feeds, list(self._state.values()))
 
@@ -60,7 +61,8 @@ class Session:
         """Write the model with its present state. A new Session on the file carries on from it."""
         import onnx
 
-        model, state = copy.deepcopy(self._model), self.state
+        model = copy.deepcopy(self._model)
+        state = self.state
         for initializer in model.graph.initializer:
             initializer.CopyFrom(
                 onnx.numpy_helper.from_array(state[initializer.name], initializer.name)

@@ -140,8 +140,10 @@ class Stage:
                 return self._in_halves()
             (node,) = self.nodes
             lacks_a_kernel = isinstance(error, bindings.NotImplemented)
-            if (lacks_a_kernel or subgraphs(node)) and (runner := self.stand_in(node)):
-                return runner
+            if lacks_a_kernel or subgraphs(node):
+                runner = self.stand_in(node)
+                if runner is not None:
+                    return runner
             kind = NotImplementedError if lacks_a_kernel else ArtifactError
             raise kind(
                 f"{node.op_type} node {node.name or node.output[0]!r} cannot run on "

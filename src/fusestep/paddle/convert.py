@@ -33,7 +33,9 @@ def _holds(value: Any, symbol: str, other: Any) -> Condition:
 
 
 def _either(a: Condition, b: Condition) -> Condition:
-    return True if True in (a, b) else f"{a} or {b}" if a and b else a or b
+    if isinstance(a, str) and isinstance(b, str):
+        return f"{a} or {b}"
+    return True if True in (a, b) else a or b
 
 
 def _both(a: Condition, b: Condition) -> Condition:
@@ -212,11 +214,13 @@ def _hard_weights(options: Options) -> Lines:
 
 def _soft_weights(options: Options) -> Lines:
     """The same lines for soft labels."""
-    k, is_mean = options.ignore_index, _holds(options.reduction, "==", "mean")
-    counts = _holds(k, ">=", 0)
+    ignore_index = options.ignore_index
+    is_mean = _holds(options.reduction, "==", "mean")
+    counts = _holds(ignore_index, ">=", 0)
     counting = [
-        f"# Unlike torch: the mean counts each element of label that is not {k}, not each row.",
-        f"counted = (label != {k}).sum({options.axis}, keepdim=True)",
+        "# Unlike torch: the mean counts each element of label that is not "
+        f"{ignore_index}, not each row.",
+        f"counted = (label != {ignore_index}).sum({options.axis}, keepdim=True)",
         "divisor = counted.sum()",
     ]
     weighted_divisor = _if(
@@ -238,7 +242,8 @@ def _by_reduction(options: Options, mean: str, total: str, unreduced: Lines) -> 
 
 
 def _empty_result(options: Options) -> Lines:
-    is_soft, zeros = _is_soft(options), f"loss = input.sum({options.axis}, keepdim=True)"
+    is_soft = _is_soft(options)
+    zeros = f"loss = input.sum({options.axis}, keepdim=True)"
     unreduced = _if(is_soft, [zeros], [f"{zeros}.reshape(label.shape)"])
     returned = "return loss if weight is None else loss.to({})".format
     return [
@@ -346,7 +351,8 @@ def softmax_with_cross_entropy_to_torch(
     emulate: str | None = None,
 ) -> str:
     """The source of `softmax_with_cross_entropy(input, label)`."""
-    is_soft, with_softmax = _is_true(soft_label), _is_true(return_softmax)
+    is_soft = _is_true(soft_label)
+    with_softmax = _is_true(return_softmax)
     if is_soft is True and not isinstance(ignore_index, Variable):
         ignore_index = -100  # soft labels have no use for it, so any value will do
     options = _checked(Options(ignore_index, "none", soft_label, axis, emulate=emulate))

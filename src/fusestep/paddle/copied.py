@@ -21,7 +21,8 @@ _MARGIN = re.compile(r"[ \t]*(?:(?:>>>|\.\.\.) +)?")
 _NOT_OPTIONS = {"input", "logits", "label", "target", "weight", "name"}
 # Characters. After each one that is no token, Python 3.11 may scan the rest of the line again.
 _MOST_RESCANNED = 500_000
-_OPENING, _CLOSING = set("([{"), set(")]}")
+_OPENING = set("([{")
+_CLOSING = set(")]}")
 
 
 def _tokens(lines: list[str]) -> list[tokenize.TokenInfo]:
@@ -57,13 +58,16 @@ def _calls(lines: list[str]) -> Iterator[WrittenCall]:
     for at, word in enumerate(words):
         if word not in _APIS or words[at + 1] != "(" or words[at - 1] in ("def", "class"):
             continue
-        first, last, depth = at, at + 1, 1
+        first = at
+        last = at + 1
+        depth = 1
         while words[first - 1] == "." and first > 2:
             first -= 2
         while depth and last < len(tokens):
             last += 1
             depth += (words[last] in _OPENING) - (words[last] in _CLOSING)
-        (top, left), (bottom, right) = tokens[first - 1].start, tokens[last - 1].end
+        top, left = tokens[first - 1].start
+        bottom, right = tokens[last - 1].end
         own = [*lines[top - 1 : bottom - 1], lines[bottom - 1][:right]]
         own[1:] = [_MARGIN.sub(lambda margin: " " * len(margin[0]), line, 1) for line in own[1:]]
         yield WrittenCall("\n".join(own)[left:], top, left)

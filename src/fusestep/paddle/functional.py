@@ -82,16 +82,16 @@ def _require_in_range(labels: Tensor, classes: int, ignored: int | None, kind: t
 
 
 def _hard_rows(
-    input: Tensor, label: Tensor, weight: Tensor | None, spec: LossSpec, k: int
+    input: Tensor, label: Tensor, weight: Tensor | None, spec: LossSpec, ignore_index: int
 ) -> _Target:
     short = row_shape(input.shape, spec.dim)
     labels = _indices(label, short, _with_one(input.shape, spec.dim)).reshape(short)
-    rows = _Target(labels, spec._replace(ignore_index=k), label.shape, input.dtype)
+    rows = _Target(labels, spec._replace(ignore_index=ignore_index), label.shape, input.dtype)
     if weight is not None:
         # A vector's weight is 0-D, and in Paddle that does not widen the result.
         dtype = torch.promote_types(input.dtype, weight.dtype) if short else input.dtype
         return rows._replace(weight=label_weights(labels, weight, rows.spec), dtype=dtype)
-    return rows if k < 0 else rows._replace(repeats=labels != k)
+    return rows if ignore_index < 0 else rows._replace(repeats=labels != ignore_index)
 
 
 def _smoothed(label: Tensor, width: int, options: Options) -> Tensor:
@@ -106,11 +106,12 @@ def _smoothed_index_rows(
     input: Tensor, labels: Tensor, weight: Tensor | None, spec: LossSpec, options: Options
 ) -> _Target:
     """The smoothed one-hot rows hold just two values, so they need not be built."""
-    classes, k = input.shape[-1], options.ignore_index
+    classes = input.shape[-1]
+    ignore_index = options.ignore_index
     levels = torch.tensor([0, 1], dtype=torch.float32, device="cpu")
     off, on = _smoothed(levels, classes, options).to(input.dtype).tolist()
     spec = spec._replace(target_scale=on - off, smoothing=off * classes)
-    count = 1 if k < 0 else (on != k) + (classes - 1) * (off != k)
+    count = 1 if ignore_index < 0 else (on != ignore_index) + (classes - 1) * (off != ignore_index)
     rows = _Target(labels, spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count)
     if weight is None:
         return rows
@@ -142,8 +143,10 @@ def _soft_rows(
     elif label.dtype != input.dtype:
         raise ValueError(f"label has dtype {label.dtype}: expected input's, {input.dtype}")
 
-    k = options.ignore_index
-    count = (label != k).sum(spec.dim) if k >= 0 and options.reduction == "mean" else 1
+    ignore_index = options.ignore_index
+    count: Tensor | int = 1
+    if ignore_index >= 0 and options.reduction == "mean":
+        count = (label != ignore_index).sum(spec.dim)
     rows = _Target(
         label.detach(), spec, _with_one(input.shape, spec.dim), input.dtype, repeats=count
     )
@@ -168,7 +171,8 @@ def _log_of_probability(p: Tensor) -> Tensor:
 
 
 def _losses_without_softmax(input: Tensor, rows: _Target) -> Tensor:
-    p, axis = input.to(working_dtype(input.dtype)), rows.spec.dim
+    p = input.to(working_dtype(input.dtype))
+    axis = rows.spec.dim
     if rows.target.is_floating_point():
         return -(rows.target * _log_of_probability(p)).sum(axis)
     _require_in_range(rows.target, p.shape[axis], rows.spec.ignore_index, IndexError)

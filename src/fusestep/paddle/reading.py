@@ -27,7 +27,8 @@ _BRACKETS = (ast.Call, ast.List, ast.Tuple, ast.Subscript)
 class ReadError(ValueError):
     def __init__(self, line: int, column: int, problem: str) -> None:
         super().__init__(f"line {line}, column {column}: {problem}")
-        self.column, self.problem = column, problem
+        self.column = column
+        self.problem = problem
 
 
 def lines_of(data: bytes) -> list[str]:
@@ -56,12 +57,14 @@ class WrittenCall:
         # ast counts in bytes. Its own `get_source_segment` would split the text at each call.
         self._bytes = self._text.encode(errors="surrogatepass")
         self._line_starts = [0, *accumulate(map(len, self._bytes.splitlines(keepends=True)))]
-        self._line, self._indent = line, indent + len(text) - len(self._text)
+        self._line = line
+        self._indent = indent + len(text) - len(self._text)
         call = self._parsed()
         if not isinstance(call, ast.Call):
             raise self.error(call, "expected one call")
         self._check_nesting(call)
-        self._call, self.path = call, "".join(self.text_of(call.func).split())
+        self._call = call
+        self.path = "".join(self.text_of(call.func).split())
 
     def _parsed(self) -> ast.expr:
         try:
@@ -78,8 +81,10 @@ class WrittenCall:
         waiting: list[tuple[ast.AST, int]] = [(call, 0)]
         while waiting:
             node, depth = waiting.pop()
-            if isinstance(node, _BRACKETS) and (depth := depth + 1) > DEEPEST_NESTING:
-                raise self.error(node, f"brackets are nested more than {DEEPEST_NESTING} deep")
+            if isinstance(node, _BRACKETS):
+                depth += 1
+                if depth > DEEPEST_NESTING:
+                    raise self.error(node, f"brackets are nested more than {DEEPEST_NESTING} deep")
             waiting += [(child, depth) for child in ast.iter_child_nodes(node)]
 
     def _error_at(self, line: int, column: int, problem: str) -> ReadError:
@@ -98,7 +103,8 @@ class WrittenCall:
         self, function: Callable[..., Any], call: ast.Call | None = None
     ) -> dict[str, ast.expr]:
         """By the names of `function`'s parameters. `call` is this one, or one inside it."""
-        call, keywords = call or self._call, {}
+        call = call or self._call
+        keywords = {}
         for node in call.args:
             if isinstance(node, ast.Starred):
                 raise self.error(node, f"`{self.text_of(node)}` may hold options: write them out")

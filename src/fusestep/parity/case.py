@@ -108,5 +108,6 @@ def _judge_refusals(refusals: dict[str, Exception], accepted: list[str]) -> Outc
         return Outcome(Verdict.ALL_REJECTED, _summary(refusals["fused"]))
     verdict = Verdict.PADDLE_ERROR if side == "Paddle" else Verdict.TORCH_ERROR
     if isinstance(error, _ConversionError):
-        verdict, error = Verdict.CONVERSION_FAILED, error.args[0]
+        verdict = Verdict.CONVERSION_FAILED
+        error = error.args[0]
     return Outcome(verdict, f"{' and '.join(accepted)} ran, but {side} raised {_summary(error)}")

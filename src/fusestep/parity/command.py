@@ -110,7 +110,9 @@ def _print_summary(console: Console, results: list[Result]) -> None:
 def run_and_report(
     lines: list[Line], settings: Settings, log_dir: Path | None, as_json: bool
 ) -> int:
-    lines, console, status = distinct(lines), Console(), Console(stderr=True)
+    lines = distinct(lines)
+    console = Console()
+    status = Console(stderr=True)
     log = None if log_dir is None else Log(log_dir, settings)
     results = []
     for result in track(

@@ -35,7 +35,8 @@ class Call(NamedTuple):
     def elements(self) -> int:
         """Of the largest tensor, the loss included: rows without classes still have one."""
         shapes = [tensor.shape for tensor in self.tensors.values()]
-        logits, axis = list(shapes[0]), self.options.get("axis", -1)
+        logits = list(shapes[0])
+        axis = self.options.get("axis", -1)
         if isinstance(axis, int) and -len(logits) <= axis < len(logits):
             logits[axis] = 1
         return max(map(math.prod, [*shapes, logits]))
@@ -61,7 +62,8 @@ def read_config(text: str) -> Call | None:
     if "label" not in given:
         raise written.error(given["input"], "expected a label after the input")
     tensors = {name: _tensor(written, name, given.pop(name)) for name in ("input", "label")}
-    if (weight := given.pop("weight", None)) and written.text_of(weight) != "None":
+    weight = given.pop("weight", None)
+    if weight is not None and written.text_of(weight) != "None":
         tensors["weight"] = _tensor(written, "weight", weight)
     return Call(function, tensors, {name: _scalar(written, name, given[name]) for name in given})
 
@@ -74,9 +76,11 @@ def _without_aliases(written: WrittenCall, given: dict[str, ast.expr]) -> dict[s
 
 
 def _scalar(written: WrittenCall, name: str, node: ast.expr) -> Any:
-    sign, unsigned = None, node
+    sign = None
+    unsigned = node
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.UAdd | ast.USub):
-        sign, unsigned = -1 if isinstance(node.op, ast.USub) else 1, node.operand
+        sign = -1 if isinstance(node.op, ast.USub) else 1
+        unsigned = node.operand
     if isinstance(unsigned, ast.Constant):
         value: Any = unsigned.value
     else:
@@ -105,7 +109,10 @@ def _tensor(written: WrittenCall, name: str, node: ast.expr) -> TensorSpec:
     if not (isinstance(node, ast.Call) and written.text_of(node.func) == "Tensor"):
         raise wrong
     fields = _without_aliases(written, written.arguments(_tensor_signature, node))
-    if not fields.keys() >= {"shape", "dtype"} or (sizes := _items(fields["shape"])) is None:
+    if not fields.keys() >= {"shape", "dtype"}:
+        raise wrong
+    sizes = _items(fields["shape"])
+    if sizes is None:
         raise wrong
     shape = tuple(_scalar(written, "a size", size) for size in sizes)
     if not all(type(size) is int and size >= 0 for size in shape):

@@ -13,7 +13,8 @@ def evaluate(
     options: dict[str, Any],
 ) -> dict[str, np.ndarray]:
     """The loss (in `upstream`'s shape), the gradient and the softmax, for a valid call."""
-    axis, k = options.get("axis", -1), options.get("ignore_index", -100)
+    axis = options.get("axis", -1)
+    k = options.get("ignore_index", -100)
     epsilon = np.float32(options.get("label_smoothing", 0))
     soft = bool(options.get("soft_label") or epsilon > 0)
     x = input.astype(np.float64)
@@ -40,11 +41,12 @@ def evaluate(
         log_prob = s - np.log(np.exp(s).sum(axis, keepdims=True))
         slope = np.exp(log_prob) - t
     else:
-        log_prob, slope = np.log(x), -(t / x)
+        log_prob = np.log(x)
+        slope = -(t / x)
     losses = -r * (t * log_prob).sum(axis, keepdims=True)
 
     reduction = options.get("reduction", "mean")
-    factor = 1 / (divisor or 1) if reduction == "mean" else 1
+    factor = 1 / divisor if reduction == "mean" and divisor != 0 else 1
     loss = losses.reshape(upstream.shape) if reduction == "none" else losses.sum() * factor
     each = upstream.reshape(ones.shape) if reduction == "none" else upstream
     return {"loss": loss, "gradient": each * factor * r * slope, "softmax": np.exp(log_prob)}

@@ -39,16 +39,17 @@ def _distribution(random: np.random.Generator, shape: tuple[int, ...], axis: int
 def draw(
     call: Call, random: np.random.Generator, logit_ranges: tuple[float, ...]
 ) -> dict[str, np.ndarray]:
-    shape, label = call.tensors["input"].shape, call.tensors["label"]
+    shape = call.tensors["input"].shape
+    label = call.tensors["label"]
     axis = _option(call, "axis", -1) % max(len(shape), 1)
     smooths = _option(call, "label_smoothing", 0.0) > 0
-    if _option(call, "use_softmax", True):
+    if _option(call, "use_softmax", default=True):
         widths = _in_turn(random, logit_ranges, _one_a_row(shape, axis))
         arrays = {"input": random.uniform(-1, 1, shape) * widths}
     else:
         arrays = {"input": _distribution(random, shape, axis)}
 
-    if label.dtype.startswith("float") and (smooths or _option(call, "soft_label", False)):
+    if label.dtype.startswith("float") and (smooths or _option(call, "soft_label", default=False)):
         # Exact zeros, and rows that do not sum to 1: Paddle treats both in its own way.
         totals = _in_turn(random, (1.0, 1.0, 0.5), _one_a_row(label.shape, axis))
         kept = _in_turn(random, (1, 1, 1, 0), label.shape)
@@ -56,10 +57,10 @@ def draw(
     else:
         classes = shape[-1 if smooths else axis] if shape else 1
         arrays["label"] = random.integers(max(classes, 1), size=label.shape)
-        k = _option(call, "ignore_index", -100)
-        if not smooths and abs(k) < 2**31 and np.prod(label.shape) > 1:
+        ignored_label = _option(call, "ignore_index", -100)
+        if not smooths and abs(ignored_label) < 2**31 and np.prod(label.shape) > 1:
             ignored = _in_turn(random, (True, False, False, False), label.shape)
-            arrays["label"] = np.where(ignored, k, arrays["label"])
+            arrays["label"] = np.where(ignored, ignored_label, arrays["label"])
     if "weight" in call.tensors:
         arrays["weight"] = random.uniform(0.1, 2, call.tensors["weight"].shape)
     return {name: np.asarray(a).astype(call.tensors[name].dtype) for name, a in arrays.items()}

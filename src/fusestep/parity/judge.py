@@ -57,7 +57,8 @@ def judge_results(
     call: Call, arrays: Arrays, upstream: np.ndarray, results: dict[str, Arrays], settings: Settings
 ) -> Outcome:
     expected = results.pop("Paddle")
-    x, options = arrays["input"], dict(call.options)
+    x = arrays["input"]
+    options = dict(call.options)
     if call.function == "softmax_with_cross_entropy":
         options["reduction"] = "none"
     mean = options.get("reduction", "mean") == "mean"
@@ -72,7 +73,8 @@ def judge_results(
     finite = np.nan_to_num(expected["gradient"], posinf=0, neginf=0)
     sizes = {"gradient": max(gradient_size, np.abs(finite).max(initial=0))}
 
-    outcome, problems = Outcome(Verdict.PASS), []
+    outcome = Outcome(Verdict.PASS)
+    problems = []
     for side, result in results.items():
         for name, want in expected.items():
             got = result.get(name)
@@ -98,5 +100,6 @@ def judge_results(
                     problem += f"; {_nearer_float64(side, got, want, exact[name])}"
                 problems.append(problem)
     if problems:
-        outcome.verdict, outcome.detail = Verdict.ACCURACY_ERROR, "\n".join(problems)
+        outcome.verdict = Verdict.ACCURACY_ERROR
+        outcome.detail = "\n".join(problems)
     return outcome

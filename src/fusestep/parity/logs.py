@@ -11,7 +11,8 @@ class Log:
     """The checkpoint is the record. The verdict files are rebuilt from it on opening."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
-        self._folder, self._checkpoint = folder, folder / "checkpoint.jsonl"
+        self._folder = folder
+        self._checkpoint = folder / "checkpoint.jsonl"
         self.done: dict[str, Outcome] = {}
         folder.mkdir(parents=True, exist_ok=True)
         contents = self._checkpoint.read_bytes() if self._checkpoint.exists() else b""

@@ -6,8 +6,10 @@ from .loss_settings import may_stream
 from .updates import adam, descend, hold, momentum, sum_of_squares
 
 _front = Front(cross_entropy.prepare, divergence.prepare, may_stream)
-loss_forward, loss_backward = _front.loss_forward, _front.loss_backward
-divergence_forward, divergence_backward = _front.divergence_forward, _front.divergence_backward
+loss_forward = _front.loss_forward
+loss_backward = _front.loss_backward
+divergence_forward = _front.divergence_forward
+divergence_backward = _front.divergence_backward
 
 __all__ = [
     "adam",

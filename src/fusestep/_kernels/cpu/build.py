@@ -75,19 +75,25 @@ def _target() -> tuple[str, str, str]:
 
 
 def target_triple() -> str:
-    return _target()[0]
+    triple, _, _ = _target()
+    return triple
 
 
 @functools.cache
 def processor_features() -> frozenset[str]:
     """As LLVM writes them: "+avx2"."""
-    return frozenset(_target()[2].split(","))
+    _, _, features = _target()
+    return frozenset(features.split(","))
 
 
 def instruction_set() -> str:
     triple, processor, _ = _target()
     known = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX"}
-    baseline = "SSE2" if triple.startswith("x86") else "NEON" if triple[0] == "a" else "generic"
+    baseline = "generic"
+    if triple.startswith("x86"):
+        baseline = "SSE2"
+    elif triple.startswith("a"):  # aarch64 or arm64
+        baseline = "NEON"
     name = next((known[flag] for flag in known if flag in processor_features()), baseline)
     return f"{name} ({processor})"
 
@@ -120,7 +126,8 @@ def _load_or_compile(name: str, variant: Hashable, target: tuple[str, ...]) -> K
         library = _codegen().unserialize_library(serialized)
     else:
         compiled = compile_kernel(name, variant, stem)
-        symbol, library = compiled.native_name, compiled._library
+        symbol = compiled.native_name
+        library = compiled._library
         _write_checked(path, pickle.dumps((symbol, library.serialize_using_object_code())))
     address = library.get_pointer_to_function(symbol)
     return Kernel(address, _ENTRY_POINT(address), library)

@@ -20,7 +20,8 @@ def prepare(call: Call) -> Launcher:
     variant = variant_for(call)
     settings = settings_for(call, variant)
     compiled = kernel("loss_backward" if call.task.backward else "loss_forward", variant)
-    packed_settings, blocks = pack(settings), settings.blocks
+    packed_settings = pack(settings)
+    blocks = settings.blocks
     result_words = BLOCK_TOTALS + 2 * blocks
 
     def run(operands: Operands) -> None:

@@ -10,7 +10,8 @@ from .threads import launch, pack
 
 
 def prepare(call: Call) -> Launcher:
-    spec, teacher = call.spec, call.spec.teacher
+    spec = call.spec
+    teacher = spec.teacher
     # The rows are walked as those of a cross-entropy whose dense target is the teacher.
     walk = call._replace(spec=LossSpec(0, **spec.student._asdict()))
     variant = DivergenceVariant(
@@ -22,7 +23,7 @@ def prepare(call: Call) -> Launcher:
     settings = settings_for(walk, variant.rows)
     terms = DivergenceTerms(
         teacher_scale=teacher.logit_scale,
-        teacher_softcap=teacher.softcap or 1.0,
+        teacher_softcap=1.0 if teacher.softcap is None else teacher.softcap,
         sharpness=1 / spec.temperature,
         **spec.mixture(working_dtype(call.logits_dtype))._asdict(),
         orientation=1.0 if spec.beta > 0.5 else -1.0,
@@ -30,7 +31,8 @@ def prepare(call: Call) -> Launcher:
         gradient_scale=spec.gradient_scale * spec.student.logit_scale,
     )
     name = "divergence_backward" if call.task.backward else "divergence_forward"
-    compiled, packed_settings = kernel(name, variant), pack(settings) + pack(terms)
+    compiled = kernel(name, variant)
+    packed_settings = pack(settings) + pack(terms)
 
     def run(operands: Operands) -> None:
         launch(compiled, addresses_of(operands) + packed_settings, settings.blocks)

@@ -14,7 +14,8 @@ from .jobs import GEMM_SCRATCH, PATCH_COLUMNS, PATCH_ROWS, SLAB_COLUMNS, SLAB_DE
 from .threads import launch, pack, thread_count
 
 # What it costs a tile to fetch its operands, as so many more rows and columns of arithmetic.
-_ROWS_FOR_B, _COLUMNS_FOR_A = 32, 64
+_ROWS_FOR_B = 32
+_COLUMNS_FOR_A = 64
 _LEAST_PRODUCTS = 1 << 22  # with fewer, the launch would cost more than it saves
 _TALLEST = 2048  # rows, so that a tile is still in cache when its next slab is added
 _MOST_PARTIAL_BYTES = 16 << 20  # of the partial sums of a product whose depth is cut
@@ -45,7 +46,8 @@ def is_worthwhile(out: Tensor, a: Tensor, b: Tensor) -> bool:
 
 def multiply(out: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> None:
     """As `products.multiply`, for tensors that are not empty."""
-    (*stack, rows, columns), depth = out.shape, a.shape[-1]
+    *stack, rows, columns = out.shape
+    depth = a.shape[-1]
     if (a.shape, b.shape) != ((*stack, rows, depth), (*stack, depth, columns)):
         raise ValueError(f"cannot multiply {a.shape} by {b.shape} into {out.shape}")
     cuts = 1 if stack else depth_cuts(rows, columns, depth, thread_count())
@@ -65,7 +67,8 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0)
 
 
 def _launch(out: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> None:
-    (*stack, rows, columns), depth = out.shape, a.shape[-1]
+    *stack, rows, columns = out.shape
+    depth = a.shape[-1]
     count = math.prod(stack)
     tile_rows, tile_columns, _ = _tile(count, rows, columns, thread_count())
     across = -(-columns // tile_columns)

@@ -11,7 +11,8 @@ from .build import instruction_set
 from .jobs import LossSettings, LossVariant
 
 BLOCK_ELEMENTS = 1 << 15  # enough to pay for waking a thread
-FEWEST_BLOCKS, MOST_BLOCKS = 4 * (os.cpu_count() or 1), 256
+FEWEST_BLOCKS = 4 * (os.cpu_count() or 1)
+MOST_BLOCKS = 256
 HUGE_PAGES_A_BLOCK = 4  # or two threads would fault in, and clear, the same page of a fresh output
 
 # Row lengths, and the bundle width that is quickest for them. Narrower bundles hold more rows.
@@ -50,7 +51,8 @@ def _vector_shape(call: Call) -> tuple[int, int, bool]:
 
 
 def _streams(call: Call, lanes: int, width: int, strided: bool) -> bool:
-    layout, size = call.layout, call.logits_dtype.itemsize
+    layout = call.layout
+    size = call.logits_dtype.itemsize
     if not call.placement or strided or width not in (1, lanes):
         return False
     out = layout.out
@@ -65,7 +67,8 @@ def variant_for(call: Call) -> LossVariant:
     lanes, width, strided = _vector_shape(call)
     long_rows = width > 1 and not strided and call.layout.classes >= SHORTEST_DOUBLED_ROW
     if long_rows and instruction_set().startswith("AVX-512"):
-        lanes, width = 2 * lanes, 2 * width
+        lanes *= 2
+        width *= 2
     return LossVariant(
         call.logits_dtype,
         call.target_dtype,
@@ -87,7 +90,8 @@ def variant_for(call: Call) -> LossVariant:
 
 
 def settings_for(call: Call, variant: LossVariant) -> LossSettings:
-    spec, layout = call.spec, call.layout
+    spec = call.spec
+    layout = call.layout
     groups_per_line = -(-layout.inner // variant.group_rows)
     groups = layout.outer * layout.middle * groups_per_line
     group_elements = layout.classes * variant.group_rows
@@ -116,7 +120,7 @@ def settings_for(call: Call, variant: LossVariant) -> LossSettings:
         target_scale=spec.target_scale,
         target_shift=spec.target_shift(layout.classes),
         logit_scale=spec.logit_scale,
-        softcap=spec.softcap or 1.0,
+        softcap=1.0 if spec.softcap is None else spec.softcap,
         z_loss=spec.z_loss,
         floor=spec.floor or 0.0,
     )

@@ -26,7 +26,8 @@ _WORD = bytes(8)
 def _started_by_fork() -> bool:
     try:
         after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-        return bool(int(after_name[6]) & _FORKED_WITHOUT_EXEC)
+        flags = int(after_name[6])
+        return bool(flags & _FORKED_WITHOUT_EXEC)
     except (OSError, IndexError, ValueError):
         return False
 

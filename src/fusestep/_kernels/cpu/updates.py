@@ -118,7 +118,8 @@ def _run(
     counts_step: bool,
 ) -> None:
     # Both compile before either runs, so that an interrupt is unlikely to fall between them.
-    update, count_steps = kernel(name, variant), kernel("count_steps")
+    update = kernel(name, variant)
+    count_steps = kernel("count_steps")
     with _partitioned(batch.table) as partition, _tracked(batch, partition.pieces) as tracking:
         launch(update, pack(job(partition, tracking)), partition.blocks)
         if counts_step:

@@ -24,7 +24,8 @@ def adam(
         first = _one_less_power(spec.beta1, update.step) if spec.bias_correction else 1.0
         second = _one_less_power(spec.beta2, update.step).sqrt() if spec.bias_correction else 1.0
 
-        w, g = update.weight(spec.follow_rounded), update.gradient(grad_factor)
+        w = update.weight(spec.follow_rounded)
+        g = update.gradient(grad_factor)
         g = -g if spec.maximize else g
         g = g + spec.l2 * w if spec.l2 else g
         m = spec.beta1 * update.moment("first_moment") + (1 - spec.beta1) * g

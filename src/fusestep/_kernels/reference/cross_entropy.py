@@ -62,7 +62,8 @@ def live_rows_of(inputs: LossInputs, spec: LossSpec, z: Tensor) -> Tensor:
 
 
 def _target(inputs: LossInputs, spec: LossSpec, z: Tensor) -> _Target:
-    rows, classes = (*z.shape[:-1], 1), z.shape[-1]
+    rows = (*z.shape[:-1], 1)
+    classes = z.shape[-1]
     ones = torch.ones(rows, dtype=z.dtype, device=z.device)
     weight = ones if inputs.row_weight is None else inputs.row_weight.reshape(rows)
     live = live_rows_of(inputs, spec, z)
@@ -130,7 +131,8 @@ def loss_forward(
     log_prob: bool = False,
 ) -> LossOutputs:
     check_labels(inputs, spec)
-    slices, results = RowSlices(inputs, spec.dim), []
+    slices = RowSlices(inputs, spec.dim)
+    results = []
     log_probs = torch.empty_like(inputs.logits) if log_prob else None
     for index in slices:
         out = None if log_probs is None else slices.of_logits(log_probs, index)
@@ -148,7 +150,8 @@ def _forward_rows(
     inputs: LossInputs, spec: LossSpec, stats: bool, log_probs: Tensor | None
 ) -> list[Tensor]:
     z = over_temperature(transformed(_widened(inputs), spec), inputs.temperature)
-    softmax, target = softmax_of(z, spec.floor), _target(inputs, spec, z)
+    softmax = softmax_of(z, spec.floor)
+    target = _target(inputs, spec, z)
     if log_probs is not None:
         log_probs.copy_(softmax.log_prob)
     results = [_row_losses(softmax, target, spec), target.share]
@@ -172,7 +175,8 @@ def loss_backward(
     narrow: Tensor | None = None,
     extra: ExtraGradient | None = None,
 ) -> Tensor:
-    slices, grad = RowSlices(inputs, spec.dim), gradient_memory(inputs, inplace)
+    slices = RowSlices(inputs, spec.dim)
+    grad = gradient_memory(inputs, inplace)
     if saved is None:  # the logits are log-probabilities, and no forward has seen these labels
         check_labels(inputs, spec)
         saved = upstream.new_zeros((3, math.prod(slices.shape)))

@@ -37,7 +37,8 @@ class _Classes(NamedTuple):
 
 def _sides(inputs: LossInputs, spec: DivergenceSpec) -> tuple[_Side, _Side, Tensor]:
     """The student, the teacher, and which rows count."""
-    real, rows = working_dtype(inputs.logits.dtype), (*inputs.logits.shape[:-1], 1)
+    real = working_dtype(inputs.logits.dtype)
+    rows = (*inputs.logits.shape[:-1], 1)
     weight = inputs.row_weight
     live = (inputs.logits.new_ones(rows) if weight is None else weight.reshape(rows)) != 0
     sides = []
@@ -45,7 +46,8 @@ def _sides(inputs: LossInputs, spec: DivergenceSpec) -> tuple[_Side, _Side, Tens
         y = transformed(torch.where(live, x.to(real), 0), transform)
         top = y.detach().amax(-1, keepdim=True) if y.shape[-1] else y.new_zeros(rows)
         sides.append(_Side(y.detach(), top, softmax_of((y - top) / spec.temperature)))
-    return sides[0], sides[1], live
+    student, teacher = sides
+    return student, teacher, live
 
 
 def _exact_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +70,8 @@ def _log_ratio(student: _Side, teacher: _Side, spec: DivergenceSpec) -> Tensor:
 
 def _gap_below(u: Tensor) -> Tensor:
     """For u <= 0: u exp(u) - expm1(u), which is about u^2 / 2."""
-    near, far = u.clamp(min=-1), u.clamp(min=UNDERFLOW)
+    near = u.clamp(min=-1)
+    far = u.clamp(min=UNDERFLOW)
     series = torch.zeros_like(u)
     for coefficient in reversed(EXP_GAP[8 * u.itemsize]):
         series = series * near + coefficient
@@ -86,10 +89,12 @@ def _classes(student: _Side, teacher: _Side, spec: DivergenceSpec) -> _Classes:
     larger = torch.where(leads, student.p, teacher.p)
     unbounded = torch.where(larger == 0, 0, torch.where(leads, -ratio, ratio))
     u = unbounded.clamp(min=UNDERFLOW)  # the log of the smaller probability over the larger
-    e, less_one = u.exp(), u.expm1()
+    e = u.exp()
+    less_one = u.expm1()
     difference = larger * torch.where(leads, -less_one, less_one)
     if spec.kind == "mixed":
-        teacher_share, student_share = u.new_tensor(spec.beta), u.new_tensor(1 - spec.beta)
+        teacher_share = u.new_tensor(spec.beta)
+        student_share = u.new_tensor(1 - spec.beta)
         major = torch.where(leads, student_share, teacher_share)  # the larger probability's share
         minor = torch.where(leads, teacher_share, student_share)
         mixture = major + minor * e
@@ -102,9 +107,9 @@ def _classes(student: _Side, teacher: _Side, spec: DivergenceSpec) -> _Classes:
     term = torch.where(
         first_leads, _gap_above(torch.where(first_leads, unbounded, 0)), _gap_below(u)
     )
-    grad_term = (
-        larger * torch.where(leads, -unbounded, e * u) if spec.kind == "reverse" else difference
-    )
+    grad_term = difference
+    if spec.kind == "reverse":
+        grad_term = larger * torch.where(leads, -unbounded, e * u)
     return _Classes(larger * term, grad_term, difference)
 
 
@@ -150,7 +155,8 @@ def divergence_backward(
     inplace: bool = False,
     narrow: Tensor | None = None,
 ) -> Tensor:
-    slices, grad = RowSlices(inputs, -1), gradient_memory(inputs, inplace)
+    slices = RowSlices(inputs, -1)
+    grad = gradient_memory(inputs, inplace)
     for index in slices:
         row = DivergenceRow(*(slices.of_rows(numbers, index) for numbers in saved))
         part = _backward_rows(slices.inputs(index), spec, row, slices.of_rows(upstream, index))
@@ -160,7 +166,8 @@ def divergence_backward(
 
 def _backward_rows(inputs: LossInputs, spec: DivergenceSpec, row: Any, upstream: Tensor) -> Tensor:
     student, teacher, live = _sides(inputs, spec)
-    grad_term, sumexp_m1 = _classes(student, teacher, spec).grad_term, row.student_sumexp_m1
+    grad_term = _classes(student, teacher, spec).grad_term
+    sumexp_m1 = row.student_sumexp_m1
     # At the top of a confident row, the plain form would cancel.
     at_top = (grad_term * sumexp_m1 - row.grad_term_below) / (1 + sumexp_m1)
     grad = torch.where(

@@ -35,7 +35,8 @@ def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
 
 def decode(codes: Tensor, scales: Tensor, moment: str) -> Tensor:
     """`scales` is of this moment alone. Gives float32."""
-    code, offset = _in_blocks(codes.int(), scales.ndim - 1), scales.int()[..., None] << 23
+    code = _in_blocks(codes.int(), scales.ndim - 1)
+    offset = scales.int()[..., None] << 23
     if moment != "first_moment":
         return _from_blocks(((code << 20) + offset).view(torch.float32), codes.shape)
     magnitude = code & 0x7F

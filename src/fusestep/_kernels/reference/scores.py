@@ -37,7 +37,8 @@ def differentiable_scores(
             check_ids(ids, live.squeeze(-1), classes)
         outputs.append(at(ids, live & (ids != -1)))
     # A softcap keeps the order, but would round distinct logits to a tie.
-    outputs += per_row((logits.detach().to(softmax.top.dtype) * spec.logit_scale).argmax(-1, True))
+    scaled = logits.detach().to(softmax.top.dtype) * spec.logit_scale
+    outputs += per_row(scaled.argmax(-1, keepdim=True))
     if moments:
         mean = softmax.top + sum_last(softmax.depth) / classes
         squares = (2 * softmax.log_prob).logsumexp(-1, keepdim=True)

@@ -47,7 +47,8 @@ class RowSlices:
     """A loss's inputs, some rows at a time, with the classes on the last axis."""
 
     def __init__(self, inputs: LossInputs, dim: int) -> None:
-        self._inputs, self._dim = inputs, dim
+        self._inputs = inputs
+        self._dim = dim
         self.shape = inputs.logits.movedim(dim, -1).shape[:-1]
 
     def __iter__(self) -> Iterator[Index]:

@@ -34,7 +34,8 @@ def times(q: Tensor, x: Tensor) -> Tensor:
 
 
 def transformed(x: Tensor, transform: LogitTransform | LossSpec) -> Tensor:
-    scale, softcap = transform.logit_scale, transform.softcap
+    scale = transform.logit_scale
+    softcap = transform.softcap
     return x * scale if softcap is None else softcap * torch.tanh(x * (scale / softcap))
 
 
@@ -46,7 +47,8 @@ def over_temperature(z: Tensor, temperature: Tensor | None) -> Tensor:
 
 
 def transform_slope(x: Tensor, transform: LogitTransform | LossSpec) -> Tensor | float:
-    scale, softcap = transform.logit_scale, transform.softcap
+    scale = transform.logit_scale
+    softcap = transform.softcap
     return scale if softcap is None else scale / (x * (scale / softcap)).cosh().square()
 
 
@@ -57,10 +59,10 @@ def gradient_only(x: Tensor) -> Tensor:
 
 def depth_below(z: Tensor, top: Tensor, floor: float | None) -> Tensor:
     depth = z - top
+    if floor is None:
+        return depth
     # The floor changes the value and leaves the gradient alone.
-    return (
-        depth if floor is None else torch.where(depth < floor, floor + gradient_only(depth), depth)
-    )
+    return torch.where(depth < floor, floor + gradient_only(depth), depth)
 
 
 def softmax_of(z: Tensor, floor: float | None = None) -> Softmax:

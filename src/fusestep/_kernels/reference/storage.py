@@ -65,7 +65,9 @@ class StoredUpdate:
         seed: int | None,
         step: int | None,
     ) -> None:
-        self.tensors, self.skip, self.dtype = tensors, skip, working_dtype(tensors.weight.dtype)
+        self.tensors = tensors
+        self.skip = skip
+        self.dtype = working_dtype(tensors.weight.dtype)
         self.entry = entry
         self._tracking = tracking
         device = tensors.weight.device
@@ -77,7 +79,8 @@ class StoredUpdate:
         self._noise = {} if seed is None else self._noise_by_role(entry, seed)
 
     def _noise_by_role(self, entry: UpdateEntry, seed: int) -> dict[str, Tensor]:
-        weight, grad = self.tensors.weight, self.tensors.grad
+        weight = self.tensors.weight
+        grad = self.tensors.grad
         parts: list[Tensor | int] = [seed, seed >> 32, entry.stream, self.step.long()]
         key = noise_key(*map(_Unsigned, parts))
         order = torch.arange(weight.numel(), device=weight.device) + entry.first_element
@@ -98,7 +101,9 @@ class StoredUpdate:
 
     def weight(self, follow_rounded: bool = True) -> Tensor:
         """With `follow_rounded`, a master gives way wherever its rounded copy has been changed."""
-        stored, rounded, low_bits = self.tensors.weight, self.tensors.rounded, self.tensors.low_bits
+        stored = self.tensors.weight
+        rounded = self.tensors.rounded
+        low_bits = self.tensors.low_bits
         weight = stored.to(self.dtype) if low_bits is None else join_weight(stored, low_bits)
         if rounded is None or not follow_rounded:
             return weight
@@ -204,7 +209,8 @@ def _slices(
         yield tensors, entry
         return
     width = entry.numel if scales is None else entry.width
-    shape, blocks_a_row = (entry.numel // width, width), -(-width // BLOCK)
+    shape = (entry.numel // width, width)
+    blocks_a_row = -(-width // BLOCK)
     for rows, blocks in boxes((shape[0], blocks_a_row), most // BLOCK):
         box = rows, slice(blocks.start * BLOCK, blocks.stop * BLOCK)
         parts = {role: t.as_strided(shape, (width, 1))[box] for role, t in elementwise.items()}

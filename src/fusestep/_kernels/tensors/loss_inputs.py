@@ -13,7 +13,8 @@ from .memory import readable
 def kernel_inputs(inputs: LossInputs, spec: LossSpec) -> LossInputs:
     """Safe to read by address. A trace or a backward pass may get others than were checked."""
     logits, target, class_weight, row_weight, temperature = inputs
-    shape, target_dtype = logits.shape, target.dtype
+    shape = logits.shape
+    target_dtype = target.dtype
     rows = _rows_of_fitting(spec.dim, shape, logits.dtype, target.shape, target_dtype)
     if target.device != logits.device:
         raise _changed("input or target")

@@ -56,7 +56,8 @@ def readable(name: str, tensor: Tensor, *, strided: bool = False) -> Tensor:
 
 def _has_values(name: str, tensor: Tensor, is_contiguous: bool) -> bool:
     """False if there is no address. torch only marks some zeros: the derivative of `sgn`, say."""
-    before, held = tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    before = tensor.storage_offset()
+    held = tensor.untyped_storage().nbytes()
     if before:
         before *= tensor.itemsize
     own = tensor.nbytes if is_contiguous else span(tensor) * tensor.itemsize
@@ -115,7 +116,11 @@ def require_disjoint(tensors: Iterable[tuple[str, Tensor]]) -> None:
     )
     open_extents: list[tuple[str, int, str, Tensor]] = []
     for device, start, stop, _, name, tensor in extents:
-        open_extents = [e for e in open_extents if e[0] == device and e[1] > start]
+        open_extents = [
+            (its_device, its_stop, its_name, other)
+            for its_device, its_stop, its_name, other in open_extents
+            if its_device == device and its_stop > start
+        ]
         for _, _, other_name, other in open_extents:
             if _share_bytes(other, tensor):
                 raise ValueError(

@@ -20,7 +20,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-CACHE_LINE, HUGE_PAGE = 64, 2 << 20
+CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
 DEFAULT_LIMIT = 1 << 30
 LOOSEST_FIT = 8  # a region serves tensors down to this fraction of its capacity
 
@@ -33,7 +34,8 @@ _loans: dict[int, weakref.finalize] = {}  # by the region's id
 class _Region:
     def __init__(self, size: int) -> None:
         # Room to grow costs nothing until it is touched.
-        self.capacity, self.touched = 1 << (size - 1).bit_length(), 0
+        self.capacity = 1 << (size - 1).bit_length()
+        self.touched = 0
         self.memory = mmap.mmap(-1, self.capacity + HUGE_PAGE, access=mmap.ACCESS_COPY)
         self.start = -ctypes.addressof(ctypes.c_char.from_buffer(self.memory)) % HUGE_PAGE
         self.advise("MADV_HUGEPAGE", self.capacity)
@@ -45,7 +47,8 @@ class _Region:
     def shrink(self, size: int) -> int:
         """Give the pages after the first `size` bytes to the system. Returns their bytes."""
         kept = _rounded_up(size, mmap.PAGESIZE)
-        spare, self.touched = self.touched - kept, kept
+        spare = self.touched - kept
+        self.touched = kept
         self.advise("MADV_DONTNEED", spare, kept)
         return spare
 
@@ -67,7 +70,8 @@ def set_buffer_limit(max_bytes: int) -> int:
     global _limit
     if not isinstance(max_bytes, int) or max_bytes < 0:
         raise ValueError(f"max_bytes is {max_bytes!r}: expected an integer, at least 0")
-    previous, _limit = _limit, max_bytes
+    previous = _limit
+    _limit = max_bytes
     _trim(_limit)
     _shrink_loans()
     return previous
@@ -95,7 +99,8 @@ def _shrink_loans() -> int:
 
 
 def _trim(most: int) -> int:
-    regions, released = list(_idle.copy().values()), 0
+    regions = list(_idle.copy().values())
+    released = 0
     excess = sum(region.touched for region in regions) - most
     for region in regions:
         if released < excess and _idle.pop(id(region), None) is not None:

@@ -58,7 +58,8 @@ def checked_updates(
     """`columns` has one for each role, and `labels` has a list for any of the `LABELS`."""
     _require_shapes(columns, name)
     _require_devices(columns, name)
-    weights, wrapped = columns["weight"], _rows_with_wrappers(columns)
+    weights = columns["weight"]
+    wrapped = _rows_with_wrappers(columns)
     result = []
     for rows in rows_alike(weights.devices, wrapped, *(c.dtypes for c in columns.values())):
         first = rows[0]
@@ -136,7 +137,8 @@ def _check_memory(
     batch: UpdateBatch, wrapped: bool, name: Namer, rows: Sequence[int]
 ) -> tuple[np.ndarray, frozenset[int]]:
     """Puts the addresses in the batch's table. Gives the `extents` and `staged` of `Updates`."""
-    roles, count = list(batch.tensors), len(batch.table)
+    roles = list(batch.tensors)
+    count = len(batch.table)
     extents = np.zeros((len(roles), count, 2), np.int64)
     unusual = range(count) if wrapped else _locate_contiguous(batch, extents)
     staged = set()
@@ -175,13 +177,15 @@ def _locate_contiguous(batch: UpdateBatch, extents: np.ndarray) -> Sequence[int]
         if ROLES[role].per == "block":
             counts[place] = integers(Tensor.numel, tensors)
         elif role in ("weight", "rounded"):  # either may be the parameter
-            unusual.update(rows_without(list(map(Tensor.is_inference, tensors)), False))
-        unusual.update(rows_without(list(map(Tensor.is_contiguous, tensors)), True))
-        unusual.update(rows_without(list(map(Tensor.is_neg, tensors)), False))
+            unusual.update(rows_without(list(map(Tensor.is_inference, tensors)), expected=False))
+        unusual.update(rows_without(list(map(Tensor.is_contiguous, tensors)), expected=True))
+        unusual.update(rows_without(list(map(Tensor.is_neg, tensors)), expected=False))
 
     itemsizes = np.array([[tensors[0].itemsize] for tensors in batch.tensors.values()])
-    before, sizes = offsets * itemsizes, counts * itemsizes
-    extents[:, :, 0], extents[:, :, 1] = starts, starts + sizes
+    before = offsets * itemsizes
+    sizes = counts * itemsizes
+    extents[:, :, 0] = starts
+    extents[:, :, 1] = starts + sizes
     lacks_memory = (held < before + sizes) | (starts == before)
     return sorted(unusual.union(lacks_memory.nonzero()[1].tolist()))
 

@@ -36,7 +36,8 @@ def launches(
 
     Most updates share one launch. A staged one has its own, on copies that are then written back.
     """
-    batch, device = updates.batch, updates.batch.device
+    batch = updates.batch
+    device = batch.device
     backend = reference if updates.wrapped else backend_for(device)
     if grad_factor is not None:
         grad_factor = grad_factor.to(device, widest_dtype(device))

@@ -35,7 +35,8 @@ def divisor_with_options(
     sums = sums.to(trainer.args.device)
     if trainer.args.average_tokens_across_devices:
         sums = trainer.accelerator.reduce(sums, "sum")
-    return labels * sums[0] / sums[1].clamp(min=1)
+    total_weight, total_count = sums
+    return labels * total_weight / total_count.clamp(min=1)
 
 
 def _target_of(batch: Any, shifts: bool) -> Tensor:

@@ -23,6 +23,7 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _plain(name: str) -> str:
+    """Checkpoints hold these names, so unlike `optim/by_name.py` it must keep a "module"."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 

@@ -19,6 +19,9 @@ from .overrides import require_private_methods
 
 
 def _obstacle(trainer: Any) -> str | None:
+    """Why the trainer cannot take our optimizer. None if it can, or has it already."""
+    if getattr(trainer, "_own_optimizer", None):
+        return None
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
         return "it has an optimizer already"
     if trainer.args.optim not in ("adamw_torch", "adamw_torch_fused"):
@@ -33,7 +36,7 @@ def _obstacle(trainer: Any) -> str | None:
 def checked_options(trainer: Any) -> dict[str, Any] | None:
     """Of `fusestep.AdamW`, with "step_in_backward". None if the trainer uses another optimizer."""
     args = trainer.args
-    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
+    if reason := _obstacle(trainer):
         if asks_for_ours(args.optim_args):
             raise ValueError(
                 f"optim_args is for fusestep.AdamW, which the trainer cannot use: {reason}"
@@ -43,7 +46,7 @@ def checked_options(trainer: Any) -> dict[str, Any] | None:
     if not options.get("step_in_backward"):
         # The trainer clips. `inf` clips nothing more, but skips a step that is not finite.
         return {**options, "max_grad_norm": math.inf}
-    if (args.max_grad_norm or 0) > 0:
+    if args.max_grad_norm is not None and args.max_grad_norm > 0:
         raise ValueError(
             "step_in_backward frees gradients before their norm is known, but max_grad_norm is "
             f"{args.max_grad_norm}: pass max_grad_norm=0"
@@ -99,16 +102,19 @@ def _on_the_trainers_groups(trainer: Any, options: dict[str, Any]) -> FusedOptim
 
 def _built_and_replaced(trainer: Any, build: Callable[[], Any]) -> Any:
     """The trainer builds torch's AdamW in its own way, and ours then takes over those groups."""
-    outer_options, args = trainer._options_in_build, trainer.args
+    outer_options = trainer._options_in_build
+    args = trainer.args
     options = outer_options or checked_options(trainer)
     if options is None or trainer.optimizer is not None:
         return build()
-    optim_args, args.optim_args = args.optim_args, None  # transformers would fail to parse them
+    optim_args = args.optim_args
+    args.optim_args = None  # transformers would fail to parse them
     trainer._options_in_build = options  # `build` may come back here, through a base class
     try:
         built = build()
     finally:
-        args.optim_args, trainer._options_in_build = optim_args, outer_options
+        args.optim_args = optim_args
+        trainer._options_in_build = outer_options
     if trainer.optimizer is None:
         trainer.optimizer = built
     if trainer.optimizer is not trainer._own_optimizer:
@@ -190,7 +196,10 @@ class WithAdamW(transformers.Trainer):
             group.update(_group_options(group, options))
 
     def _steps_in_backward(self) -> bool:
-        options = None if self._our_optimizer() is None else checked_options(self)
+        """Checked at each step, since a callback may set a `max_grad_norm` that cannot apply."""
+        if self._our_optimizer() is None:
+            return False
+        options = checked_options(self)
         return bool(options and options.get("step_in_backward"))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -238,15 +247,18 @@ def use_adamw(trainer: Any) -> Any:
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}: expected a transformers.Trainer")
-    if not getattr(trainer, "_own_optimizer", None) and (reason := _obstacle(trainer)):
+    if reason := _obstacle(trainer):
         raise ValueError(f"the trainer cannot use fusestep.AdamW: {reason}")
     require_private_methods()
     checked_options(trainer)
     if not isinstance(trainer, _Insisting):
         # `WithAdamW` is last, so that the trainer's own overrides still run first.
         kind = type(trainer)
-        bases = (kind,) if issubclass(kind, WithAdamW) else (kind, WithAdamW)
-        bases = (WithAdamW,) if kind is transformers.Trainer else bases
+        bases: tuple[type, ...] = (kind, WithAdamW)
+        if kind is transformers.Trainer:
+            bases = (WithAdamW,)
+        elif issubclass(kind, WithAdamW):
+            bases = (kind,)
         # TRL goes by the class's name.
         trainer.__class__ = type(
             kind.__name__, (_Insisting, *bases), {"__module__": kind.__module__}

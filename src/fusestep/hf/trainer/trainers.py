@@ -95,7 +95,8 @@ class Trainer(WithAdamW):
         return None
 
     def _patch(self, model: Any) -> Any:
-        lm, state = language_model(model), patch_of(model)
+        lm = language_model(model)
+        state = patch_of(model)
         if lm is None:
             reason: str | None = "the model has no vocabulary head"
         elif (reason := self._why_unfused(state is not None)) is None:
@@ -135,7 +136,8 @@ class Trainer(WithAdamW):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         self._has_counted = True
-        count, state = super()._get_num_items_in_batch, patch_of(self.model)
+        count = super()._get_num_items_in_batch
+        state = patch_of(self.model)
         if state is None or not changes_the_divisor(state.options) or self.compute_loss_func:
             return count(batch_samples, device)
         return divisor_with_options(self, state, batch_samples, lambda given: count(given, device))
@@ -197,7 +199,8 @@ class Trainer(WithAdamW):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        state, prefix = patch_of(self.model), metric_key_prefix
+        state = patch_of(self.model)
+        prefix = metric_key_prefix
         changes = {"weight", "label_smoothing", "z_loss", "logit_scale", "softcap"}
         is_changed = state is not None and (changes & state.options.keys() or self.label_smoother)
         training_counts = self._counts
@@ -212,7 +215,8 @@ class Trainer(WithAdamW):
             output.metrics.update(self._accuracy(f"{prefix}_"))
             return output
         finally:
-            self._counts, self._plain_losses = training_counts, None
+            self._counts = training_counts
+            self._plain_losses = None
 
     def _accuracy(self, prefix: str) -> dict[str, float]:
         """Over all processes, since it was last asked for."""

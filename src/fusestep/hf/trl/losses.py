@@ -39,7 +39,8 @@ def chunked_log_probs(
         expect=None if ids or torch.compiler.is_compiling() else expected_use.get(),
         gemm_dtype=_gemm_dtype(hidden),
     )
-    log_prob, scored = scores.log_prob, scores.selected
+    log_prob = scores.log_prob
+    scored = scores.selected
     if support_ids is not None and scored is not None:
         # TRL's other scores are over every class, so the support's are taken from these few.
         kept, scored = scored.tensor_split([support_ids.shape[-1]], -1)
@@ -128,7 +129,8 @@ def generalized_jsd(
     num_items_in_batch: Tensor | int | None = None,
 ) -> Any:
     """NotImplemented for a reduction over single classes, which the trainer never asks for."""
-    normalizer, mask = num_items_in_batch, None if labels is None else labels != -100
+    normalizer = num_items_in_batch
+    mask = None if labels is None else labels != -100
     if normalizer is None and reduction not in ("batchmean", "sum"):
         return NotImplemented
     if normalizer is None and (reduction == "sum" or mask is None):

@@ -103,7 +103,8 @@ def unpatch_trl() -> None:
 
 class _StandIn:
     def __init__(self, ours: Any, theirs: Any) -> None:
-        self.ours, self.theirs = ours, theirs
+        self.ours = ours
+        self.theirs = theirs
 
     def apply(self, *arguments: Any) -> Any:
         note_use()
@@ -120,7 +121,8 @@ class _StandIn:
 def _replacements() -> Iterator[Attribute]:
     for ours, (module_name, name) in _FUNCTIONS.items():
         module = importlib.import_module(module_name)
-        theirs, drops = getattr(module, name), getattr(module, _DROPS_MASKED_ROWS)
+        theirs = getattr(module, name)
+        drops = getattr(module, _DROPS_MASKED_ROWS)
         _check(name, ours, _parameters(theirs.forward)[1:], theirs.apply)
         yield module, name, _StandIn(ours, theirs)
         yield module, _DROPS_MASKED_ROWS, lambda on, drops=drops: on.type == "cpu" or drops(on)

@@ -96,7 +96,7 @@ class LossOps:
         # A compiled graph saves what was kept, so its hooks may have changed that too.
         expected = loss.empty_results(loss.named(outlines))[len(loss.outputs) :]
         kept = list(map(_own_copy, kept)) if _forms(kept) == _forms(expected) else []
-        grads = loss.backward(loss.named(tensors), kept, upstreams, wanted, False)
+        grads = loss.backward(loss.named(tensors), kept, upstreams, wanted, inplace=False)
         promised = _empty_gradients(kept, upstreams, wanted, *packed(outlines))
         return list(map(_laid_out_as, promised, grads))
 

@@ -54,7 +54,8 @@ def split_off_varying(options: list[Any]) -> tuple[Tensor | None, list[Any]]:
         return None, options
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    varying, rest = [], []
+    varying = []
+    rest = []
     for value in options:
         if isinstance(value, float) and not has_static_value(value):
             varying.append(as_tensor(value, torch.float64, torch.device("cpu")))

@@ -78,7 +78,8 @@ def checked_temperature(temperature: float) -> float:
 
 def tempered(transform: LogitTransform, temperature: float) -> LogitTransform:
     """Dividing by the temperature is the same as dividing both the scale and the softcap."""
-    temperature, (scale, softcap) = checked_temperature(temperature), transform
+    temperature = checked_temperature(temperature)
+    scale, softcap = transform
     return LogitTransform(scale / temperature, None if softcap is None else softcap / temperature)
 
 

@@ -71,7 +71,8 @@ class Distillation:
         may_be_on_host: bool,
     ) -> None:
         """`teacher` is logits or a `TopK`. Neither side's logits need have values."""
-        spec, reduction = settings.spec, settings.reduction
+        spec = settings.spec
+        reduction = settings.reduction
         check_reduction(reduction)
         mask = checked_mask(mask, logits, may_be_on_host)
         if normalizer is not None:

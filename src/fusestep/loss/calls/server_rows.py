@@ -50,9 +50,10 @@ def _entry(place: str, key: Any, value: Any) -> tuple[int, float]:
         id_ = int(digits) if digits.isdecimal() else operator.index(key)
     except TypeError:
         raise TypeError(f"{place} has the key {key!r}: expected a token's id") from None
-    number: Any = (
-        value.get("logprob") if isinstance(value, Mapping) else getattr(value, "logprob", value)
-    )
+    if isinstance(value, Mapping):
+        number: Any = value.get("logprob")
+    else:
+        number = getattr(value, "logprob", value)
     if not hasattr(number, "__float__"):
         raise TypeError(
             f"{place}[{key!r}] is {value!r}: expected a number, or something with a logprob"

@@ -38,7 +38,8 @@ def top_k_tensors(
     logits: Tensor, ids: Any, log_probs: Any, mask: Tensor | None, tail: bool
 ) -> TopKTensors:
     """Rows outside the mask may hold anything. A repeated id becomes padding."""
-    device, classes = logits.device, logits.shape[-1]
+    device = logits.device
+    classes = logits.shape[-1]
     ids = checked_classes(_IDS, _as_tensor(_IDS, ids, device), logits, may_be_on_host=False)
     log_probs = _as_tensor(_LOG_PROBS, log_probs, device)
     check_floating(_LOG_PROBS, log_probs, device)

@@ -81,10 +81,12 @@ class Support:
         results = [*outputs[:3]]
         argmax, *moments = outputs[sum(short.outputs) :]
         if loss.selects:
-            results.append(outputs[3].masked_fill((ids >= 0) & ~are_members, -math.inf))
+            selected = outputs[3]
+            results.append(selected.masked_fill((ids >= 0) & ~are_members, -math.inf))
         results.append(self.ids.gather(-1, argmax.unsqueeze(-1)).squeeze(-1))
         if loss.moments:  # The kernel's mean takes in the padding.
             mean = z.detach().where(listed, 0).sum(-1) / listed.sum(-1).clamp(min=1)
             mean = mean if call.temperature is None else mean / call.temperature.detach()
-            results += [mean, moments[1]]
+            _, log_sum_squares = moments
+            results += [mean, log_sum_squares]
         return results

@@ -199,7 +199,8 @@ class Chunked(Loss, Generic[Row]):
         return run_pass(self.row_loss, self.options, tensors, job).grads
 
     def reference(self, tensors: LinearTensors) -> list[Tensor]:
-        loss, device = self.row_loss, tensors.heads[0].hidden.device
+        loss = self.row_loss
+        device = tensors.heads[0].hidden.device
         live = self._live_rows(tensors)
         wide = logits_dtype(self._gemms(tensors), loss.wide_logits)
 
@@ -241,4 +242,6 @@ def _linear_of_live_rows(x: Any, weight: Any, bias: Any, live: Any, all_values: 
         return F.linear(x, weight, bias)
     live = live.reshape((*x.shape[:-1], 1))
     logits = F.linear(torch.where(live, x, 0), weight, bias)
-    return torch.where(live, logits, F.linear(x, weight, bias).detach()) if all_values else logits
+    if not all_values:
+        return logits
+    return torch.where(live, logits, F.linear(x, weight, bias).detach())

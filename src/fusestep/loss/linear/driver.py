@@ -121,9 +121,10 @@ def run_pass(loss: RowLoss, options: Options, tensors: LinearTensors, job: Job) 
     if job.is_backward:
         return Results([], grads, None)
     first, *rest = outputs[: len(loss.outputs)]
-    first = (
-        rows.spread(first) if loss.reduction == "none" else reduced(first, loss.reduction, divisor)
-    )
+    if loss.reduction == "none":
+        first = rows.spread(first)
+    else:
+        first = reduced(first, loss.reduction, divisor)
     return Results([first, *map(rows.spread, rest)], grads, factor)
 
 
@@ -143,9 +144,10 @@ def _run_chunks(
         others = inputs if run is None else loss.take_rows(inputs, run)
         tensors = loss.named([*logits, *others[loss.heads :]])
         upstreams = [u if u is None or not u.ndim else take(u, run) for u in job.upstreams]
-        results = (
-            loss.forward_again(tensors, upstreams) if job.is_backward else loss.forward(tensors)
-        )
+        if job.is_backward:
+            results = loss.forward_again(tensors, upstreams)
+        else:
+            results = loss.forward(tensors)
         outputs.append(results[: len(loss.outputs)])
         if not any(job.wanted):
             continue

@@ -57,7 +57,9 @@ class TokenScores(LabelledLoss):
             selection = Selection(inputs, tensors.ids, self.spec)
             selected, top_logit = selection.forward(out.argmax, sumexp_m1, self.add_other_shards)
             kept.append(top_logit)
-        detached = [out.argmax, *self._moments(inputs, log_sum)] if self.moments else [out.argmax]
+        detached = [out.argmax]
+        if self.moments:
+            detached += self._moments(inputs, log_sum)
         ignored = ~live_rows(inputs.target, self.spec)
         for result in (*scores, *detached):
             result.masked_fill_(ignored, 0)
@@ -74,9 +76,10 @@ class TokenScores(LabelledLoss):
 
     def _moments(self, inputs: LossInputs, log_sum: Tensor) -> tuple[Tensor, Tensor]:
         """Both follow from the cross-entropy of 2 z with a uniform target."""
-        scale, softcap = self.spec.logit_scale, self.spec.softcap
+        scale = 2 * self.spec.logit_scale
+        softcap = None if self.spec.softcap is None else 2 * self.spec.softcap
         doubled = self.spec._replace(
-            target_scale=0.0, smoothing=1.0, logit_scale=2 * scale, softcap=softcap and 2 * softcap
+            target_scale=0.0, smoothing=1.0, logit_scale=scale, softcap=softcap
         )
         out = self.softmax(inputs, doubled, None, stats=False)
         top, sumexp_m1, _ = out.saved.view(3, *log_sum.shape)

@@ -62,7 +62,8 @@ class Selection:
         self, argmax: Tensor, sumexp_m1: Tensor, add_other_shards: Callable[[Tensor], None]
     ) -> tuple[Tensor, Tensor]:
         """`selected`, and the top's logit."""
-        classes, real = self.logits.shape[-1], working_dtype(self.logits.dtype)
+        classes = self.logits.shape[-1]
+        real = working_dtype(self.logits.dtype)
         check_ids(self.ids, self.live, self.spec.total_classes or classes)
         columns, here = self._columns(torch.cat([argmax.unsqueeze(-1), self.ids], -1))
         x = torch.where(here, self.logits.gather(-1, columns) if classes else 0, 0).to(real)
@@ -81,12 +82,14 @@ class Selection:
             0.0 if upstream is None else upstream.to(self.wide).unsqueeze(-1)
             for upstream in given[:3]
         )
-        (columns, here), at_ids = self._columns(self.ids), self.padded(given.selected).to(self.wide)
+        columns, here = self._columns(self.ids)
+        at_ids = self.padded(given.selected).to(self.wide)
         is_target = columns + self.spec.first_class == self.target.unsqueeze(-1)
         own = _sums_by_column(columns, at_ids.where(here, 0)) + torch.where(is_target, at_target, 0)
         others = (at_ids.sum(-1, keepdim=True) + at_target) - own
 
-        x, sumexp_m1 = self.logits.gather(-1, columns), kept.saved[1].view(self.target.shape)
+        x = self.logits.gather(-1, columns)
+        sumexp_m1 = kept.saved[1].view(self.target.shape)
         log_prob, depth = self._log_prob(x, kept.top_logit, sumexp_m1)
         p = log_prob.exp()
         grad = p * (logsumexp - others) - own * log_prob.expm1()

@@ -45,7 +45,8 @@ class Supported(RowLoss):
         return replace(self, scores=scores)
 
     def _gathered(self, tensors: SupportedTensors) -> Tensor:
-        logits, support = tensors.logits, tensors.support
+        logits = tensors.logits
+        support = tensors.support
         found = logits.gather(-1, support.clamp(min=0)).to(working_dtype(logits.dtype))
         return found.where(support >= 0, 0).contiguous()
 

@@ -97,7 +97,9 @@ class TopKDivergence(Divergence):
 
     def _tail_softmax(self, tensors: TopKTensors, at_ids: Tensor) -> Tensor:
         """The kernel's `saved`, for the logits with the listed classes hidden."""
-        logits, columns, transform = tensors.logits, tensors.columns, self.spec.student
+        logits = tensors.logits
+        columns = tensors.columns
+        transform = self.spec.student
         filler = _Filler.of(transform).logit
         if self.owns_logits:
             saved = softmax_by_kernel(logits.scatter_(-1, columns, filler), transform).saved
@@ -119,7 +121,8 @@ class TopKDivergence(Divergence):
         return without_hidden.masked_fill_(hidden == tensors.logits.shape[-1], -math.inf)
 
     def forward(self, tensors: TopKTensors) -> list[Tensor]:
-        logits, transform = tensors.logits, self.spec.student
+        logits = tensors.logits
+        transform = self.spec.student
         at_ids = logits.gather(-1, tensors.columns)
         student = transformed(at_ids.to(tensors.teacher.dtype), transform)
         student.masked_fill_(tensors.padding, -math.inf)
@@ -151,7 +154,9 @@ class TopKDivergence(Divergence):
     def gradient(
         self, tensors: TopKTensors, kept: Tensors, upstreams: Tensors, room: Room
     ) -> Tensor:
-        logits, columns, transform = tensors.logits, tensors.columns, self.spec.student
+        logits = tensors.logits
+        columns = tensors.columns
+        transform = self.spec.student
         kept = _Kept(*kept or self.forward(tensors)[len(self.outputs) :])
         upstream = self.upstream_of_rows(upstreams[0], tensors).to(kept.student.dtype)
         short_rows = DivergenceTensors(kept.student, kept.teacher, tensors.live)
@@ -187,7 +192,8 @@ class TopKDivergence(Divergence):
         )
 
     def reference(self, tensors: TopKTensors) -> list[Tensor]:
-        real, wide = working_dtype(tensors.logits.dtype), tensors.teacher.dtype
+        real = working_dtype(tensors.logits.dtype)
+        wide = tensors.teacher.dtype
         x = tensors.logits.to(real).where(tensors.live.unsqueeze(-1), 0)
         z = transformed(x, self.spec.student)
         student = z.gather(-1, tensors.columns).to(wide).masked_fill(tensors.padding, -math.inf)

@@ -30,7 +30,9 @@ class _SpreadRows:
     """How the rows are spread over a mesh, and which of its axes (if any) splits the classes."""
 
     def __init__(self, mesh: Any, placements: list[Any], shape: Any, class_axis: int | None):
-        self.mesh, self.placements, self.shape = mesh, placements, torch.Size(shape)
+        self.mesh = mesh
+        self.placements = placements
+        self.shape = torch.Size(shape)
         self.group = "" if class_axis is None else mesh.get_group(class_axis).group_name
 
     def local(self, tensor: Any, placements: list[Any] | None = None) -> Any:
@@ -59,7 +61,8 @@ class _SpreadRows:
         """This rank's target and weights, and a divisor that makes its mean a term of the whole."""
         if isinstance(loss, TokenScores):
             return tuple(map(self.local, others))
-        (target, class_weight, row_weight, normalizer), spec = others, loss.spec
+        target, class_weight, row_weight, normalizer = others
+        spec = loss.spec
         if any_requires_grad(others[:3]):
             raise NotImplementedError(
                 "with DTensors, target, weight and sample_weight cannot require a gradient: "
@@ -102,11 +105,9 @@ def _placed(tensor: Any, mesh: Any, placements: Any) -> Any:
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
     if tensor.device_mesh != mesh:
         raise ValueError(f"an argument is on {tensor.device_mesh}: expected the logits', {mesh}")
-    return (
-        tensor
-        if list(tensor.placements) == list(placements)
-        else tensor.redistribute(mesh, placements)
-    )
+    if list(tensor.placements) == list(placements):
+        return tensor
+    return tensor.redistribute(mesh, placements)
 
 
 def _plain_shards(tensor: Any, mesh: Any) -> list[Any]:
@@ -138,7 +139,8 @@ def _on_shard(
 def sharded(loss: LabelledLoss, tensors: Tensors, inplace: bool = False) -> list[Any]:
     from torch.distributed.tensor import Replicate, Shard
 
-    logits, spec = tensors[0], loss.spec
+    logits = tensors[0]
+    spec = loss.spec
     if not is_dtensor(logits):
         raise TypeError("input is an ordinary tensor but another argument is a DTensor")
     placements = _plain_shards(logits, logits.device_mesh)

@@ -57,7 +57,8 @@ def _softmax_over_shards(
         inputs._replace(row_weight=None), local_spec, stats=stats
     )
     top, sumexp_m1, soft_mass = local.saved.double()
-    live, own = torch.ones_like(top, dtype=torch.bool), torch.zeros_like(top)
+    live = torch.ones_like(top, dtype=torch.bool)
+    own = torch.zeros_like(top)
     classes = logits.shape[spec.dim]
     if not target.is_floating_point():
         labels = target.reshape(-1)

@@ -18,7 +18,8 @@ class Groups(list[Group]):
     def __repr__(self) -> str:
         lines = []
         for group in self:
-            params, names = group["params"], group.get("param_names")
+            params = group["params"]
+            names = group.get("param_names")
             lines.append(f"{_title(group)}: {sum(map(Tensor.numel, params)):,} elements")
             for name, param in zip(names or range(len(params)), params, strict=True):
                 lines.append(f"  {name} {list(param.shape)}")

@@ -42,6 +42,7 @@ def default_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Never bfloat16, whose errors are eight times float16's, and which allows no runs."""
     if device.type == "cpu" or dtype is torch.float64:
         return dtype
+    # `multiply` would then widen every operand, so float16 would only add copies and roundings.
     return torch.float32 if sums_in_float16() else torch.float16
 
 
@@ -63,7 +64,8 @@ def orthogonalise_(stack: Tensor, iteration: Iteration) -> None:
 
 def _orthogonalise_whole_(stack: Tensor, iteration: Iteration) -> None:
     x = stack.mT if stack.shape[1] > stack.shape[2] else stack
-    dtype, result = iteration.dtype or default_dtype(stack.dtype, stack.device), x
+    dtype = iteration.dtype or default_dtype(stack.dtype, stack.device)
+    result = x
     size = (_normalise_(x) / iteration.eps).clamp_(max=1).nan_to_num_(1)  # the iterate's norm
     scale = iteration.scale(*stack.shape[1:])
     with torch.autocast(stack.device.type, enabled=False):
@@ -101,7 +103,9 @@ def _normalise_(x: Tensor) -> Tensor:
     """Divide each matrix by its Frobenius norm, which it returns. No square overflows."""
     tiny = torch.finfo(x.dtype).tiny
     lines = x.mT if x.stride(2) != 1 else x
-    peak = torch.maximum(lines.amax((1, 2), True), -lines.amin((1, 2), True)).clamp_(min=tiny)
+    highest = lines.amax((1, 2), keepdim=True)
+    lowest = lines.amin((1, 2), keepdim=True)
+    peak = torch.maximum(highest, -lowest).clamp_(min=tiny)
     norm = _norm(x.div_(peak))
     x.div_(norm.clamp(min=tiny))
     return norm * peak
@@ -110,12 +114,14 @@ def _normalise_(x: Tensor) -> Tensor:
 def _runs(steps: Sequence[Triple], x: Tensor) -> Iterator[list[Triple]]:
     longest = LONGEST_RUN if x.shape[2] > LEAST_ASPECT * x.shape[1] else 1
     run: list[Triple] = []
-    error = rounding = _rounding(x)
+    rounding = _rounding(x)
+    error = rounding
     for step in steps:
         growth = max(1, step[0] ** 2)
         if run and (len(run) == longest or error * growth > LARGEST_ERROR):
             yield run
-            run, error = [], rounding
+            run = []
+            error = rounding
         run.append(step)
         error *= growth
     if run:

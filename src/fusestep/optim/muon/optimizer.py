@@ -229,7 +229,8 @@ class Muon(FusedOptimizer):
     def _update_run(self, group: Group, run: Run, decision: StepDecision, seed: int | None) -> None:
         if group["algorithm"] == "adamw":
             return super()._update_run(group, run, decision, seed)
-        batch, iteration = run.updates.batch, options.iteration(group)
+        batch = run.updates.batch
+        iteration = options.iteration(group)
         momentum = MomentumSpec(float(group["momentum"]), bool(group["nesterov"]), seed)
         lr = group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"])
         descent = DescentSpec(lr, float(group["weight_decay"]), bool(group["cautious_decay"]), seed)
@@ -237,7 +238,8 @@ class Muon(FusedOptimizer):
 
         for wave in waves(run.params, run.rows, bool(group["flatten"]), first_position):
             weights = [batch.tensors["weight"][row] for row in wave.rows]
-            sizes, dtype = [w.numel() for w in weights], working_dtype(batch.dtypes.weight)
+            sizes = [w.numel() for w in weights]
+            dtype = working_dtype(batch.dtypes.weight)
             flat = torch.empty(sum(sizes), dtype=dtype, device=batch.device)
             directions = [x.view(w.shape) for x, w in zip(flat.split(sizes), weights, strict=True)]
 

@@ -52,7 +52,8 @@ def _is_triple(value: Any) -> bool:
 
 
 def _steps(group: Group) -> list[Triple]:
-    count, coefficients = group["ns_steps"], group["ns_coefficients"]
+    count = group["ns_steps"]
+    coefficients = group["ns_coefficients"]
     if not isinstance(count, int) or not 0 <= count <= MOST_STEPS:
         raise ValueError(f"ns_steps is {count!r}: expected a whole number from 0 to {MOST_STEPS}")
     if _is_triple(coefficients):

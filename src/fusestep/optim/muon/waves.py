@@ -70,11 +70,14 @@ class _ExchangedWave(Wave):
     """Of shards along one axis of a mesh, as FSDP2 makes them. Each matrix visits its owner."""
 
     def orthogonalise_(self, flat: Tensor, iteration: Iteration) -> None:
-        mesh, ((axis, _),) = self.members[0].param.device_mesh, split_axes(self.members[0].param)
-        group, own = mesh.get_group(axis), self.shares[mesh.get_local_rank(axis)]
+        mesh = self.members[0].param.device_mesh
+        ((axis, _),) = split_axes(self.members[0].param)
+        group = mesh.get_group(axis)
+        own = self.shares[mesh.get_local_rank(axis)]
         sent = flat.to(mesh.device_type)  # offloaded shards are not there
         sizes = [member.param.numel() for member in own]
-        wholes, received = sent.new_empty(sum(sizes)), sent.new_empty(sum(sizes))
+        wholes = sent.new_empty(sum(sizes))
+        received = sent.new_empty(sum(sizes))
         shards = [
             [
                 _shard(x, member.param, rank)
@@ -102,7 +105,8 @@ class _GatheredWave(Wave):
 
     def orthogonalise_(self, flat: Tensor, iteration: Iteration) -> None:
         for member, part in zip(self.members, flat.split(_local_sizes(self.members)), strict=True):
-            param, local = member.param, part.view(local_part(member.param).shape)
+            param = member.param
+            local = part.view(local_part(member.param).shape)
             x = local_part(whole(from_local_like(param, local, param.shape))).contiguous()
             _orthogonalise_all_(x.view(-1), [member], [x.numel()], iteration)
             local.copy_(local_part(placed_like(param, x)))
@@ -128,8 +132,9 @@ def _route(param: Any, flatten: bool) -> tuple[type[Wave], Any, int]:
         return Wave, None, 1
     from torch.distributed.tensor import Shard
 
-    if len(axes) == 1 and type(axes[0][1]) is Shard:
-        mesh, axis = param.device_mesh, axes[0][0]
+    axis, placement = axes[0]
+    if len(axes) == 1 and type(placement) is Shard:
+        mesh = param.device_mesh
         return _ExchangedWave, (mesh, axis), mesh.size(axis)
     return _GatheredWave, None, 1
 
@@ -146,12 +151,15 @@ def waves(
         # The costliest come first, and each goes to the rank that has had the least to do.
         order = [(turn + rank) % ranks for rank in range(ranks)]
         shares: list[list[_Member]] = [[] for _ in order]
-        costs, held = [0] * ranks, [0] * ranks
+        costs = [0] * ranks
+        held = [0] * ranks
         for member in sorted(members, key=lambda member: (-member.cost, member.matrix)):
-            owner, size = min(order, key=costs.__getitem__), member.param.numel()
+            owner = min(order, key=costs.__getitem__)
+            size = member.param.numel()
             if shares[owner] and held[owner] + size > _most_elements(member.param.device):
                 yield kind(shares)
-                shares, held = [[] for _ in order], [0] * ranks
+                shares = [[] for _ in order]
+                held = [0] * ranks
             shares[owner].append(member)
             costs[owner] += member.cost
             held[owner] += size

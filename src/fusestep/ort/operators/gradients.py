@@ -26,14 +26,15 @@ def _accumulator(
     node: Node, old_sum: ndarray, value: ndarray, update_signal: Any = None
 ) -> Outputs:
     total = node.reuse(old_sum)
-    if is_set("update_signal", update_signal, True):
+    if is_set("update_signal", update_signal, default=True):
         _accumulate(total, value)
     return (total,)
 
 
 @operator("InPlaceAccumulatorV2", on_numpy=True)
 def _accumulator_v2(node: Node, buffer: ndarray, value: ndarray, overwrite: Any = None) -> Outputs:
-    _accumulate(node.overwrite("buffer", buffer), value, not is_set("overwrite", overwrite, False))
+    total = node.overwrite("buffer", buffer)
+    _accumulate(total, value, keep=not is_set("overwrite", overwrite, default=False))
     return np.array([True]), buffer
 
 
@@ -88,8 +89,13 @@ def _is_all_finite(
 ) -> Outputs:
     if isinf_only and isnan_only:
         raise ValueError("isinf_only and isnan_only are both set: expected one at most")
-    is_bad = np.isinf if isinf_only else np.isnan if isnan_only else lambda x: ~np.isfinite(x)
-    return (np.array(not any(is_bad(array).any() for array in arrays)),)
+    if isinf_only:
+        is_good = not any(np.isinf(array).any() for array in arrays)
+    elif isnan_only:
+        is_good = not any(np.isnan(array).any() for array in arrays)
+    else:
+        is_good = all(np.isfinite(array).all() for array in arrays)
+    return (np.array(is_good),)
 
 
 @operator("MixedPrecisionScale", on_numpy=True)

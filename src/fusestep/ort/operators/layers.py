@@ -29,9 +29,16 @@ def _batch_norm_in_training(
     if not training_mode:
         raise ValueError("training_mode is 0: expected 1")
     x, weight, bias = map(as_tensor, ("X", "scale", "B"), (X, scale, B))
-    wide = [tensor.to(working_dtype(x.dtype)) for tensor in (x, weight, bias)]
+    wide = working_dtype(x.dtype)
     normalised, *statistics = torch.native_batch_norm(
-        wide[0], wide[1], wide[2], None, None, True, 0, epsilon
+        x.to(wide),
+        weight.to(wide),
+        bias.to(wide),
+        running_mean=None,
+        running_var=None,
+        training=True,
+        momentum=0,
+        eps=epsilon,
     )
     y = as_numpy(normalised.to(x.dtype))
     mean, inverse = map(as_numpy, statistics)
@@ -47,7 +54,18 @@ def _batch_norm_grad(
     node: Node, dY: Tensor, X: Tensor, scale: Tensor, mean: Tensor, inv_std: Tensor, **unused: Any
 ) -> Any:
     wanted = [node.wants(output) for output in range(3)]
-    return aten.native_batch_norm_backward(dY, X, scale, None, None, mean, inv_std, True, 0, wanted)
+    return aten.native_batch_norm_backward(
+        dY,
+        X,
+        scale,
+        running_mean=None,
+        running_var=None,
+        save_mean=mean,
+        save_invstd=inv_std,
+        train=True,
+        eps=0,
+        output_mask=wanted,
+    )
 
 
 @operator("LayerNormalizationGrad", like=[1, 2, 2])
@@ -62,7 +80,8 @@ def _layer_norm_grad(
     axis: int = -1,
     **unused: Any,
 ) -> Any:
-    wanted, shape = [node.wants(output) for output in range(3)], X.shape[axis:]
+    wanted = [node.wants(output) for output in range(3)]
+    shape = X.shape[axis:]
     statistics = [each.to(X.dtype).contiguous() for each in (mean, inv_std)]
     return aten.native_layer_norm_backward(dY, X, shape, *statistics, scale, scale, wanted)
 
@@ -90,7 +109,8 @@ def _rms_norm_grad(
     axis: int = -1,
     **unused: Any,
 ) -> Any:
-    normal, scaled = X * inv_std, dY * scale
+    normal = X * inv_std
+    scaled = dY * scale
     along = (scaled * normal).mean(_axes_from(axis, X), keepdim=True)
     return (scaled - normal * along) * inv_std, (dY * normal).sum_to_size(scale.shape)
 
@@ -105,5 +125,5 @@ def _softmax_gradients(name: str, grad: Callable[..., Tensor]) -> None:
         return grad(dY, Y, _axes_from(axis, Y))
 
 
-_softmax_gradients("Softmax", lambda dY, Y, axes: (dY - (dY * Y).sum(axes, True)).mul_(Y))
-_softmax_gradients("LogSoftmax", lambda dY, Y, axes: dY - Y.exp() * dY.sum(axes, True))
+_softmax_gradients("Softmax", lambda dY, Y, axes: (dY - (dY * Y).sum(axes, keepdim=True)).mul_(Y))
+_softmax_gradients("LogSoftmax", lambda dY, Y, axes: dY - Y.exp() * dY.sum(axes, keepdim=True))

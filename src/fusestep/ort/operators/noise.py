@@ -44,7 +44,7 @@ def _multinomial(
     node: Node, logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: Any = None
 ) -> Any:
     drawn = torch.multinomial(
-        logits.softmax(-1), sample_size, True, generator=_generator(node, seed)
+        logits.softmax(-1), sample_size, replacement=True, generator=_generator(node, seed)
     )
     return drawn.to(TORCH_DTYPES[dtype])
 
@@ -56,7 +56,7 @@ def _share(ratio: Any) -> float:
 @operator("Dropout", ONNX)
 def _dropout(node: Node, x: Tensor, *others: Any, **attributes: Any) -> Any:
     """Before opset 12 it has no `training_mode`, and ONNX Runtime drops nothing."""
-    ratio, training_mode, *_ = (*others, None, None)
+    ratio, training_mode, *_ = (*others, None, None)  # both are optional
     if training_mode is None or not training_mode.item():
         dtype = torch.bool if node.opset >= 10 else x.dtype
         return x.clone(), torch.ones_like(x, dtype=dtype) if node.wants(1) else None

@@ -97,7 +97,8 @@ def _adamw(
     corrected = adam.as_flag("correct_bias", correct_bias)
     if not (mode_1 or corrected):
         raise ValueError("correct_bias is 0, which adam_mode 0 does not allow")
-    t, wanted = adam.step_number("step", step), is_set("update_signal", update_signal, True)
+    t = adam.step_number("step", step)
+    wanted = is_set("update_signal", update_signal, default=True)
     if wanted and corrected and t < 1:
         raise ValueError(f"step is {t}, which would make the weights NaN: the first step is 1")
     decay = adam.as_float32("weight_decay", weight_decay)
@@ -137,7 +138,8 @@ def _sgd(
     gradients: list[ndarray],
     update_signal: Any = None,
 ) -> Outputs:
-    rate, wanted = as_scalar("lr", lr).item(), is_set("update_signal", update_signal, True)
+    rate = as_scalar("lr", lr).item()
+    wanted = is_set("update_signal", update_signal, default=True)
     for weight, gradient in zip(weights, gradients, strict=True):
         require_shape("gradients", gradient, node.overwrite("weights", weight))
     for weight, gradient in zip(weights, gradients, strict=True) if wanted else ():
@@ -161,9 +163,10 @@ def _preview_adam(
         raise ValueError(
             f"there are {len(tensors)} tensors: expected as many each of X, G, V and H"
         )
-    n, t = len(tensors) // 4, adam.step_number("T", T)
+    count = len(tensors) // 4
+    t = adam.step_number("T", T)
     lists = {
-        name: [a if name == "G" else node.reuse(a) for a in tensors[i * n : (i + 1) * n]]
+        name: [a if name == "G" else node.reuse(a) for a in tensors[i * count : (i + 1) * count]]
         for i, name in enumerate("XGVH")
     }
     spec = adam.adam_spec(as_scalar("R", R), t, alpha, beta, epsilon, 0.0, mode_1=True)

@@ -38,14 +38,17 @@ def _rnn_cell(way: _Direction, x: Tensor, hidden: Tensor) -> list[Tensor]:
 
 
 def _gru_cell(linear_before_reset: int, way: _Direction, x: Tensor, hidden: Tensor) -> list[Tensor]:
-    (gate, squash), parts = way.activations, [2 * hidden.shape[1], hidden.shape[1]]
+    gate, squash = way.activations
+    parts = [2 * hidden.shape[1], hidden.shape[1]]
     x_gates, x_new = x.split(parts, 1)
-    weights, biases = way.weight.split(parts), way.bias.split(parts)
-    update, reset = gate(way.clipped(x_gates + F.linear(hidden, weights[0], biases[0]))).chunk(2, 1)
+    gates_weight, new_weight = way.weight.split(parts)
+    gates_bias, new_bias = way.bias.split(parts)
+    gates = gate(way.clipped(x_gates + F.linear(hidden, gates_weight, gates_bias)))
+    update, reset = gates.chunk(2, 1)
     if linear_before_reset:
-        recalled = reset * F.linear(hidden, weights[1], biases[1])
+        recalled = reset * F.linear(hidden, new_weight, new_bias)
     else:
-        recalled = F.linear(reset * hidden, weights[1], biases[1])
+        recalled = F.linear(reset * hidden, new_weight, new_bias)
     return [squash(way.clipped(x_new + recalled)).lerp(hidden, update)]
 
 
@@ -54,7 +57,8 @@ def _lstm_cell(way: _Direction, x: Tensor, hidden: Tensor, cell: Tensor) -> list
     write, show, keep, new = (x + F.linear(hidden, way.weight, way.bias)).chunk(4, 1)
     if way.peepholes is not None:
         to_write, to_show, to_keep = way.peepholes.chunk(3)
-        write, keep = write + to_write * cell, keep + to_keep * cell
+        write = write + to_write * cell
+        keep = keep + to_keep * cell
     written = gate(way.clipped(write)) * squash_input(way.clipped(new))
     cell = gate(way.clipped(keep)) * cell + written
     show = show if way.peepholes is None else show + to_show * cell
@@ -70,11 +74,13 @@ def _through_time(
     backwards: bool,
 ) -> list[Tensor]:
     """Every step's hidden state, then the last states. Past its length, a sequence stands still."""
-    outputs, steps = [], list(enumerate(projected))
+    outputs = []
+    steps = list(enumerate(projected))
     for time, x in reversed(steps) if backwards else steps:
         new = cell(way, x, *states)
         if lengths is None:
-            states, output = new, new[0]
+            states = new
+            output = new[0]
         else:
             is_live = (time < lengths)[:, None]
             states = [a.where(is_live, b) for a, b in zip(new, states, strict=True)]
@@ -96,7 +102,17 @@ def _fused(
     zeros = X.new_zeros(len(W), X.shape[1], R.shape[2])
     states = [zeros if state is None else state for state in initial]
     start = states if layer is torch.lstm else states[0]
-    outputs, *last = layer(X, start, weights, True, 1, 0.0, True, len(W) == 2, False)
+    outputs, *last = layer(
+        X,
+        start,
+        weights,
+        has_biases=True,
+        num_layers=1,
+        dropout=0.0,
+        train=True,
+        bidirectional=len(W) == 2,
+        batch_first=False,
+    )
     return [outputs.unflatten(2, (len(W), -1)).transpose(1, 2), *last]
 
 
@@ -127,7 +143,9 @@ def _layer(
     are_whole = lengths is None or bool((lengths == len(X)).all())
     if torchs_layer and is_usual and are_whole and direction != "reverse":
         return _fused(torchs_layer, X, W, R, B, initial)
-    zeros, count, results = X.new_zeros(X.shape[1], R.shape[2]), len(usual_activations), []
+    zeros = X.new_zeros(X.shape[1], R.shape[2])
+    count = len(usual_activations)
+    results = []
     for index, backwards in enumerate(_BACKWARDS[direction]):
         input_bias, hidden_bias = B[index].chunk(2)
         way = _Direction(

@@ -8,7 +8,8 @@ from numpy import ndarray
 
 from ..arrays import as_numpy, as_scalar, as_tensor
 
-ONNX, MICROSOFT = "", "com.microsoft"
+ONNX = ""
+MICROSOFT = "com.microsoft"
 _ONNX_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64, 16: torch.bfloat16}
 TORCH_DTYPES = _ONNX_FLOATS | {2: torch.uint8, 4: torch.uint16, 12: torch.uint32, 13: torch.uint64}
 TORCH_DTYPES |= {3: torch.int8, 5: torch.int16, 6: torch.int32, 7: torch.int64, 9: torch.bool}

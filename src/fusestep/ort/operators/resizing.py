@@ -72,7 +72,8 @@ def _resize(
             x = x.index_select(axis, _ROUNDINGS[nearest_mode](places).long().clamp(0, old - 1))
             continue
         taps = places.floor() + torch.tensor([-1, 0, 1, 2] if mode == "cubic" else [0, 1])[:, None]
-        distances, inside = (taps - places).abs(), taps.clamp(0, old - 1)
+        distances = (taps - places).abs()
+        inside = taps.clamp(0, old - 1)
         weights = _cubic(distances, cubic_coeff_a) if mode == "cubic" else 1 - distances
         if exclude_outside:
             weights = weights * (taps == inside)

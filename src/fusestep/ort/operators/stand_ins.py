@@ -44,7 +44,9 @@ def _hardmax(node: Node, x: Tensor, *, axis: int | None = None) -> Any:
     if node.opset < 13:  # It then covers every axis from `axis` on.
         rows = x.flatten(1 if axis is None else axis)
     axis = -1 if axis is None or node.opset < 13 else axis
-    return torch.zeros_like(rows).scatter_(axis, rows.argmax(axis, True), 1).reshape(x.shape)
+    return (
+        torch.zeros_like(rows).scatter_(axis, rows.argmax(axis, keepdim=True), 1).reshape(x.shape)
+    )
 
 
 @stand_in("OneHot", like=None)

@@ -105,9 +105,18 @@ def _conv_transpose(
 ) -> Any:
     """Its padding crops the whole result, and may differ between an axis's two ends."""
     rank = x.ndim - 2
-    strides, zeros = strides or [1] * rank, [0] * rank
+    strides = strides or [1] * rank
+    zeros = [0] * rank
     whole = torch.convolution(
-        x, w, None, strides, zeros, dilations or [1] * rank, True, zeros, group
+        x,
+        w,
+        bias=None,
+        stride=strides,
+        padding=zeros,
+        dilation=dilations or [1] * rank,
+        transposed=True,
+        output_padding=zeros,
+        groups=group,
     )
     before, after = [], []
     for axis, extra in enumerate(output_padding or zeros):
@@ -145,7 +154,8 @@ def _average_pool(node: Node, x: Tensor, *, count_include_pad: int = 0, **rest: 
     def means(source: Tensor) -> Tensor:
         if max(window.dilations) == 1:
             return getattr(F, f"avg_pool{x.ndim - 2}d")(source, window.kernel, window.strides)
-        channels, convolve = source.shape[1], getattr(F, f"conv{x.ndim - 2}d")
+        channels = source.shape[1]
+        convolve = getattr(F, f"conv{x.ndim - 2}d")
         box = x.new_full((channels, 1, *window.kernel), 1 / math.prod(window.kernel))
         return convolve(source, box, None, window.strides, 0, window.dilations, channels)
 

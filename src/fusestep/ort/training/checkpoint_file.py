@@ -14,7 +14,8 @@ from ..files import ArtifactError, PathLike, companions, refuse_ort_format, repl
 from .contents import Contents, Group
 from .flat_tables import Scalar, read_root, write_root
 
-IDENTIFIER, VERSION = b"ODTC", 2
+IDENTIFIER = b"ODTC"
+VERSION = 2
 MOST_INLINE_BYTES = 1800 * 2**20  # a FlatBuffer holds 2 GiB
 MOST_AXES = 64  # NumPy's
 
@@ -78,7 +79,8 @@ def read(path: PathLike) -> Contents:
 
 
 def _contents(root: dict[str, Any], path: Path) -> Contents:
-    module, companion = root["module"], _Companion(path)
+    module = root["module"]
+    companion = _Companion(path)
 
     def arrays(tensors: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         if module["is_nominal"]:
@@ -137,7 +139,8 @@ def write(contents: Contents, path: PathLike, with_optimizer: bool) -> None:
     with replacing(path) as draft, ExitStack() as files:
         companion = None
         if size > MOST_INLINE_BYTES:
-            companion, size = files.enter_context(companions(draft)[0].open("wb")), 0
+            companion = files.enter_context(companions(draft)[0].open("wb"))
+            size = 0
         root = _root(contents, groups, lambda name, array: _tensor(name, array, companion))
         root["module"]["has_companion"] = companion is not None
         draft.write_bytes(write_root(root, _ROOT, IDENTIFIER, size + 2**20))
@@ -159,7 +162,8 @@ def _root(contents: Contents, groups: dict[str, Group], tensor: Callable[..., An
     def tensors(arrays: dict[str, np.ndarray], names: Any) -> list[Any]:
         return [tensor(name, arrays[name]) for name in sorted(names)]
 
-    weights, properties = contents.weights, sorted(contents.properties.items())
+    weights = contents.weights
+    properties = sorted(contents.properties.items())
     return {
         "version": VERSION,
         "module": {

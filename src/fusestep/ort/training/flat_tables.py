@@ -36,7 +36,8 @@ class _Reader:
     """
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._unread = data, len(data)
+        self._data = data
+        self._unread = len(data)
         self._strings: dict[int, str] = {}
 
     def _count(self, size: int) -> None:
@@ -59,7 +60,8 @@ class _Reader:
             return [] if isinstance(kind, list) else None
         if isinstance(kind, dict):
             return self.table(table.Indirect(table.Pos + at), kind)
-        start, count = table.Vector(at), table.VectorLen(at)
+        start = table.Vector(at)
+        count = table.VectorLen(at)
         if isinstance(kind, list):
             return [self.table(table.Indirect(start + 4 * i), kind[0]) for i in range(count)]
         if kind is not str:

@@ -12,13 +12,16 @@ from ..order import names_read
 from ..program import checked_feed, load
 from .contents import Contents
 
-GRAD, DONE, RESET = "_grad.accumulation.buffer", "_grad.accumulation.out", "lazy_reset_grad"
+GRAD = "_grad.accumulation.buffer"
+DONE = "_grad.accumulation.out"
+RESET = "lazy_reset_grad"
 MOST_INLINE_BYTES = 1800 * 2**20  # a protobuf holds 2 GiB
 
 
 class Graph:
     def __init__(self, path: PathLike, argument: str, contents: Contents) -> None:
-        self.model, self._contents = load_model(path, argument), contents
+        self.model = load_model(path, argument)
+        self._contents = contents
         graph = self.model.graph
         stored = {initializer.name for initializer in graph.initializer} - contents.weights.keys()
         self._types = {value.name: value.type for value in graph.input if value.name not in stored}
@@ -35,7 +38,8 @@ class Graph:
         self._program = load(self.model)
 
     def _require_fit(self) -> None:
-        held, trainable = self._contents.weights, self._contents.trainable
+        held = self._contents.weights
+        trainable = self._contents.trainable
         if missing := [name for name in self.weights if name not in held]:
             raise ValueError(f"it lacks the parameters {missing}")
         if held and not self.weights:
@@ -50,7 +54,8 @@ class Graph:
         return [axis.dim_value for axis in self._types[name].tensor_type.shape.dim]
 
     def _checked(self, label: str, name: str, value: Any) -> np.ndarray:
-        array, shape = checked_feed(label, value, self._types[name]), self.shape_of(name)
+        array = checked_feed(label, value, self._types[name])
+        shape = self.shape_of(name)
         fits = len(shape) == array.ndim and all(
             n in (0, m) for n, m in zip(shape, array.shape, strict=True)
         )
@@ -89,7 +94,8 @@ class Graph:
                 f"graph_output_names is {outputs!r}: expected a list of the evaluation graph's "
                 f"values, such as the model's own outputs. Its last are {[*described][-6:]}"
             )
-        needed, nodes = set(outputs), []
+        needed = set(outputs)
+        nodes = []
         for node in reversed(graph.node):
             if needed.intersection(node.output):
                 nodes.append(node)

@@ -66,17 +66,20 @@ class Module:
             raise TypeError(f"state is a {type(state).__name__}: expected a CheckpointState")
         if device.partition(":")[0] != "cpu":
             raise ArtifactError(f"device is {device!r}: graphs run only on 'cpu'")
-        self._contents, self.training = state._contents, True
+        self._contents = state._contents
+        self.training = True
         self._train = Graph(train_model_uri, "train_model_uri", self._contents)
         if not self._train.learned:
             raise ArtifactError(f"{train_model_uri} has no gradients: expected training_model.onnx")
         self._eval = eval_model_uri and Graph(eval_model_uri, "eval_model_uri", self._contents)
-        self._resets, self._lock = False, threading.Lock()
+        self._resets = False
+        self._lock = threading.Lock()
         self._make_grads()
 
     def _make_grads(self) -> None:
         """Those of another module on the same state are kept: they may be waiting for a step."""
-        weights, grads = self._contents.weights, self._contents.grads
+        weights = self._contents.weights
+        grads = self._contents.grads
         for name in self._train.learned:
             if name not in grads or grads[name].shape != weights[name].shape:
                 grads[name] = np.zeros_like(weights[name])
@@ -119,7 +122,8 @@ class Module:
 
     def _shapes(self, trainable_only: bool) -> dict[str, Any]:
         """Of the parameters in a buffer, in the order of the graph's inputs."""
-        graph, held = self._train, self._contents
+        graph = self._train
+        held = self._contents
         return {
             name: graph.shape_of(name) if held.is_nominal else held.weights[name].shape
             for name in graph.weights
@@ -143,22 +147,24 @@ class Module:
 
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool = True) -> None:
         """The reverse, from an `OrtValue` or an array. Mind the other default."""
-        values, size = np.asarray(_plain(buffer)), self.get_parameters_size(trainable_only)
+        values = np.asarray(_plain(buffer))
+        size = self.get_parameters_size(trainable_only)
         if (values.size, values.dtype) != (size, np.float32):
             raise ArtifactError(
                 f"buffer has {values.size} elements of {values.dtype}: expected {size} of float32, "
                 f"for trainable_only={trainable_only}"
             )
         if self._contents.is_nominal:
-            if size < self.get_parameters_size(False):
+            if size < self.get_parameters_size(trainable_only=False):
                 require_values(self._contents)
-            for name, shape in self._shapes(False).items():
+            for name, shape in self._shapes(trainable_only=False).items():
                 self._contents.weights[name] = np.empty(shape, np.float32)
             self._contents.is_nominal = False
             self._make_grads()
         values = values.reshape(-1)
         for weight in self._float32_weights(trainable_only).values():
-            weight[...], values = values[: weight.size].reshape(weight.shape), values[weight.size :]
+            weight[...] = values[: weight.size].reshape(weight.shape)
+            values = values[weight.size :]
 
     def export_model_for_inferencing(
         self, inference_model_uri: PathLike, graph_output_names: list[str]

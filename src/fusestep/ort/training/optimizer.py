@@ -39,9 +39,11 @@ class Optimizer:
                 f"{optimizer_uri} takes {inputs[:6]}: expected optimizer_model.onnx, which takes "
                 f"{_INPUTS} and moments"
             )
-        self._program, self._flag = load(model), model.graph.output[0].name
+        self._program = load(model)
+        self._flag = model.graph.output[0].name
         self._moments = {name: _MOMENTS[name] for name in inputs[4:]}
-        self._contents, self._lock = module._contents, module._lock
+        self._contents = module._contents
+        self._lock = module._lock
         self._names = module._train.learned
         self._group = self._contents.groups.get(_GROUP, Group())
         if self._group.moments:
@@ -52,7 +54,8 @@ class Optimizer:
 
     def _require_fit(self, path: PathLike) -> None:
         for name in self._names:
-            found, weight = self._group.moments.get(name, {}), self._contents.weights[name]
+            found = self._group.moments.get(name, {})
+            weight = self._contents.weights[name]
             forms = {key: (moment.shape, moment.dtype.name) for key, moment in found.items()}
             expected = dict.fromkeys(self._moments.values(), (weight.shape, weight.dtype.name))
             if forms != expected:
@@ -69,7 +72,8 @@ class Optimizer:
     def step(self) -> None:
         """Update the parameters from their gradients, which are not reset."""
         require_values(self._contents)
-        group, names = self._group, self._names
+        group = self._group
+        names = self._names
         with self._lock:
             if not group.moments:
                 self._make_moments()
@@ -122,8 +126,10 @@ class LinearLRScheduler:
     def __init__(
         self, optimizer: Optimizer, warmup_step_count: int, total_step_count: int, initial_lr: float
     ) -> None:
-        self._optimizer, self._peak_rate = optimizer, np.float32(initial_lr)
-        self._peak, self._end = total_step_count, warmup_step_count
+        self._optimizer = optimizer
+        self._peak_rate = np.float32(initial_lr)
+        self._peak = total_step_count
+        self._end = warmup_step_count
         optimizer._group.initial_rate = float(self._peak_rate)
         self.step()
 

@@ -23,7 +23,8 @@ class Parameter:
     """`data` and `grad` are the very arrays that training updates."""
 
     def __init__(self, name: str, contents: Contents) -> None:
-        self.name, self._contents = name, contents
+        self.name = name
+        self._contents = contents
 
     @property
     def data(self) -> np.ndarray:
@@ -31,7 +32,8 @@ class Parameter:
 
     @data.setter
     def data(self, value: np.ndarray) -> None:
-        value, held = np.asarray(value), self.data
+        value = np.asarray(value)
+        held = self.data
         if (value.shape, value.dtype) != (held.shape, held.dtype):
             raise ArtifactError(
                 f"the value for {self.name!r} is {value.dtype} of shape {list(value.shape)}: "
@@ -120,7 +122,8 @@ class CheckpointState:
         if not isinstance(state, Contents):
             raise TypeError(f"got a {type(state).__name__}: use CheckpointState.load_checkpoint")
         self._contents = state
-        self.parameters, self.properties = Parameters(state), Properties(state.properties)
+        self.parameters = Parameters(state)
+        self.properties = Properties(state.properties)
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: PathLike) -> "CheckpointState":

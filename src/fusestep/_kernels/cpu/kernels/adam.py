@@ -42,7 +42,8 @@ def build(variant: UpdateVariant) -> Callable[[int], None]:
         return entry, Constants(rate.to(real), eps.to(real), decay.to(real), key)
 
     def update(job: AdamJob, constants: Constants, stored: Stored) -> None:
-        w, grad = stored.weight(variant.follow_rounded), stored.gradient()
+        w = stored.weight(variant.follow_rounded)
+        grad = stored.gradient()
         plain = grad * job.grad_factor
         # Decay of 0 is skipped, not multiplied in, so that an infinite weight stays one.
         g = branch(job.l2 == 0, lambda: plain, lambda: fma(w, job.l2, plain))

@@ -16,7 +16,8 @@ def build(variant: UpdateVariant) -> Callable[[int], None]:
         return entry, key_of(job.seed, entry, next_step(entry))
 
     def update(job: DescentJob, key: Vec, stored: Stored) -> None:
-        w, direction = stored.weight(follow_rounded=True), stored.load("grad")
+        w = stored.weight(follow_rounded=True)
+        direction = stored.load("grad")
         u = direction * job.lr
         decrement = where(abs(w) < math.inf, fma(w, job.decay, u), u)
         opposed = where(w < 0, -direction, direction) < 0

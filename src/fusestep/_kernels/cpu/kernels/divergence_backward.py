@@ -24,8 +24,11 @@ class Weights(NamedTuple):
 
 def build(variant: DivergenceVariant) -> Callable[[int], None]:
     pairs = Pairs(variant)
-    rows, step = pairs.rows, pairs.rows.width
-    read_job, locate, leave = job_reader(DivergenceJob), inlined(pairs.locate), inlined(rows.finish)
+    rows = pairs.rows
+    step = rows.width
+    read_job = job_reader(DivergenceJob)
+    locate = inlined(pairs.locate)
+    leave = inlined(rows.finish)
 
     @inlined
     def prepare(job: DivergenceJob, group: Group) -> tuple[Origin, Weights]:
@@ -45,7 +48,8 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
     ) -> None:
         scaled, x = pairs.scaled(job, group, j)
         y, slope = pairs.capped(job, scaled)
-        terms, weights = pairs.terms(job, y, origin), Weights(*map(rows.to_lanes, weights))
+        terms = pairs.terms(job, y, origin)
+        weights = Weights(*map(rows.to_lanes, weights))
         per_term = where(terms.at_top, weights.top_per_term, weights.per_term)
         per_student = where(terms.at_top, weights.top_per_student, weights.per_student)
         grad = fma(per_term, terms.grad_term, -per_student * terms.student) * (terms.base * slope)

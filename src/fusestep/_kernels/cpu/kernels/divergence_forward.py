@@ -40,8 +40,10 @@ Sums = TypeVar("Sums", SoftmaxSums, TermSums)
 
 def build(variant: DivergenceVariant) -> Callable[[int], None]:
     pairs = Pairs(variant)
-    rows, step = pairs.rows, pairs.rows.width
-    read_job, locate = job_reader(DivergenceJob), inlined(pairs.locate)
+    rows = pairs.rows
+    step = rows.width
+    read_job = job_reader(DivergenceJob)
+    locate = inlined(pairs.locate)
     origin_of = inlined(pairs.origin)
 
     def zeros(kind: type[Sums], wide: bool) -> Callable[[], Sums]:
@@ -52,8 +54,10 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
 
         return no_sums
 
-    no_softmax, no_softmax_run = zeros(SoftmaxSums, True), zeros(SoftmaxSums, False)
-    no_terms, no_terms_run = zeros(TermSums, True), zeros(TermSums, False)
+    no_softmax = zeros(SoftmaxSums, wide=True)
+    no_softmax_run = zeros(SoftmaxSums, wide=False)
+    no_terms = zeros(TermSums, wide=True)
+    no_terms_run = zeros(TermSums, wide=False)
 
     @inlined
     def add_run(sums: Sums, run: Sums) -> Sums:
@@ -83,7 +87,8 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
     ) -> SoftmaxSums:
         sides = zip(transformed(job, group, j), map(rows.to_lanes, tops), strict=True)
         own, other = ((y - top) * job.terms.sharpness for y, top in sides)
-        (power, fraction), (other_power, other_fraction) = exp_factors(own), exp_factors(other)
+        power, fraction = exp_factors(own)
+        other_power, other_fraction = exp_factors(other)
         return SoftmaxSums(
             fma(where(own == 0, 0.0, power), fraction, sums.student_below),
             where(own == 0, sums.student_ties + 1.0, sums.student_ties),
@@ -171,7 +176,8 @@ def build(variant: DivergenceVariant) -> Callable[[int], None]:
                     softmax = add_run(softmax, softmax_run)
                 row = finish_softmax(job, group, tops, softmax)
 
-                origin, terms = origin_of(row), no_terms()
+                origin = origin_of(row)
+                terms = no_terms()
                 for start in range(0, classes, RUN * step):
                     terms_run = no_terms_run()
                     for j in range(start, min(start + RUN * step, classes), step):

@@ -172,24 +172,28 @@ def build(_: None) -> Callable[[int], None]:
             if block >= job.blocks:
                 break
             number, tile = divmod(block, job.tiles)
-            out, a = from_stack(job.out, number), from_stack(job.a, number)
+            out = from_stack(job.out, number)
+            a = from_stack(job.a, number)
             b = from_stack(job.b, number)
             top = tile // job.tiles_across * job.tile_rows
             left = tile % job.tiles_across * job.tile_columns
             bottom = min(top + job.tile_rows, job.rows)
             columns = min(job.tile_columns, job.columns - left)
             for start in range(0, job.depth, SLAB_DEPTH):
-                depth, beta = min(SLAB_DEPTH, job.depth - start), 1.0 if start else job.beta
+                depth = min(SLAB_DEPTH, job.depth - start)
+                beta = 1.0 if start else job.beta
                 fill_slab(slab, submatrix(b, start, left), depth, columns)
                 for row in range(top, bottom, BAND_ROWS):
-                    rows, a_band = min(BAND_ROWS, bottom - row), submatrix(a, row, start)
+                    rows = min(BAND_ROWS, bottom - row)
+                    a_band = submatrix(a, row, start)
                     # A row-major `a` is read where it lies. Otherwise each column is on a page of
                     # its own, and all would compete for the same few places in the cache.
                     if a.column_step != SIZE:
                         for k in range(depth):
                             copy_to_band(band, a_band, k, rows)
                         a_band = band
-                    out_band, shape = submatrix(out, row, left), (rows, columns, depth)
+                    out_band = submatrix(out, row, left)
+                    shape = (rows, columns, depth)
                     multiply_band(out_band, a_band, slab, shape, job.alpha, beta)
 
     return kernel

@@ -35,7 +35,8 @@ class Row(NamedTuple):
 def build(variant: LossVariant) -> Callable[[int], None]:
     rows = RowAccess(variant)
     step = rows.width
-    read_job, locate = job_reader(LossJob), inlined(rows.locate)
+    read_job = job_reader(LossJob)
+    locate = inlined(rows.locate)
     leave = inlined(rows.finish)
 
     def depth_and_slope(job: LossJob, group: Group, x: Vec, top: Vec) -> tuple[Vec, Operand]:
@@ -45,11 +46,9 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     def extra_factor(extra_intercept: Vec, per_depth: Vec, d: Vec) -> Vec:
         """Finite even at a depth of -inf, whose exp(d) is 0."""
-        return (
-            fma(per_depth, maximum(d, UNDERFLOW), extra_intercept)
-            if variant.extra_slope
-            else extra_intercept
-        )
+        if not variant.extra_slope:
+            return extra_intercept
+        return fma(per_depth, maximum(d, UNDERFLOW), extra_intercept)
 
     @inlined
     def shared_factor(job: LossJob) -> Vec:
@@ -112,7 +111,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     @inlined
     def store_gradient(job: LossJob, group: Group, j: Vec, row: Row) -> None:
-        x, row = rows.logits(job, group, j).load(), Row(*map(rows.to_lanes, row))
+        x = rows.logits(job, group, j).load()
+        row = Row(*map(rows.to_lanes, row))
         d, slope = depth_and_slope(job, group, x, row.top)
         if variant.soft_target:
             q = rows.soft_part(job, group, j)
@@ -137,7 +137,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     def store_label_gradient(job: LossJob, group: Group, row: Row) -> None:
         """Where a vector holds several classes, one late store is cheaper than a test in each."""
         if not (variant.dense or rows.across):
-            offsets, size = rows.label_offsets(group, job.settings.out), variant.logits.itemsize
+            offsets = rows.label_offsets(group, job.settings.out)
+            size = variant.logits.itemsize
             nowhere = stack_buffer(size)
             addresses = where(group.label >= 0, group.out + offsets * size, nowhere)
             scatter(variant.logits, addresses, row.at_label)
@@ -148,7 +149,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
 
     def kernel(memory: int) -> None:
         job, results = read_job(memory)
-        settings, shared = job.settings, shared_factor(job)
+        settings = job.settings
+        shared = shared_factor(job)
         while True:
             block = claim_block(memory)
             if block >= settings.blocks:

@@ -54,8 +54,12 @@ class Totals(NamedTuple):
 
 def build(variant: LossVariant) -> Callable[[int], None]:
     rows = RowAccess(variant)
-    step, stats, log_prob = rows.width, variant.stats, variant.log_prob
-    read_job, locate, lowest = job_reader(LossJob), inlined(rows.locate), inlined(rows.lowest)
+    step = rows.width
+    stats = variant.stats
+    log_prob = variant.log_prob
+    read_job = job_reader(LossJob)
+    locate = inlined(rows.locate)
+    lowest = inlined(rows.lowest)
     leave = inlined(rows.finish)
 
     def scaled_logits(job: LossJob, group: Group, j: Vec) -> Vec:
@@ -137,7 +141,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
             own = label_weight * settings.target_scale
             loss += where(own == 0, 0.0, own * (log_sum - depth))
             share = weight * label_weight
-        plain, logsumexp = loss, top + log_sum
+        plain = loss
+        logsumexp = top + log_sum
         loss = weight * branch(
             settings.z_loss == 0,
             lambda: plain,
@@ -197,7 +202,8 @@ def build(variant: LossVariant) -> Callable[[int], None]:
     @inlined
     def store_reduced(job: LossJob, both: Vec) -> None:
         total, counted = halves(both)
-        divisor, is_sum = rows.scalar_or(job.at.normalizer, counted), job.at.divisor == 0
+        divisor = rows.scalar_or(job.at.normalizer, counted)
+        is_sum = job.at.divisor == 0
         element(rows.dtype, job.at.loss).store(where(is_sum, total, total / divisor))
         branch(is_sum, lambda: None, lambda: element(rows.dtype, job.at.divisor).store(divisor))
 

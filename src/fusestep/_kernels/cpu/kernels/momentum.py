@@ -19,7 +19,7 @@ def build(variant: UpdateVariant) -> Callable[[int], None]:
         gain = grad * job.grad_factor * (1.0 - job.momentum)
         before = stored.load("first_moment", linear=True)
         m = fma(before, job.momentum, gain)
-        noise = stored.noise(key, grad, variant.stochastic)[1]
+        _, noise, _ = stored.noise(key, grad, variant.stochastic)
         stored.store_moment("first_moment", m, noise, linear_change=m - before)
         stored.span("weight").store(where(job.nesterov != 0, fma(m, job.momentum, gain), m))
 

@@ -49,7 +49,8 @@ def _exact_difference(a: Vec, b: Vec) -> tuple[Vec, Vec]:
 
 class Pairs:
     def __init__(self, variant: DivergenceVariant) -> None:
-        self.kind, self.rows = variant.kind, RowAccess(variant.rows)
+        self.kind = variant.kind
+        self.rows = RowAccess(variant.rows)
         self._teacher = RowAccess(
             variant.rows._replace(scaled=variant.teacher_scaled, softcap=variant.teacher_softcap)
         )
@@ -62,13 +63,15 @@ class Pairs:
         return group._replace(live=live, any_live=any_lane(live), all_live=~any_lane(~live))
 
     def _teachers_job(self, job: DivergenceJob) -> DivergenceJob:
-        scale, softcap = job.terms.teacher_scale, job.terms.teacher_softcap
+        scale = job.terms.teacher_scale
+        softcap = job.terms.teacher_softcap
         return job._replace(settings=job.settings._replace(logit_scale=scale, softcap=softcap))
 
     def scaled(self, job: DivergenceJob, group: Group, j: Vec) -> tuple[Both, Vec]:
         """Before the softcaps; and the student's logits as they are."""
         rows = self.rows
-        x, other = rows.logits(job, group, j).load(), rows.target(job, group, j).load()
+        x = rows.logits(job, group, j).load()
+        other = rows.target(job, group, j).load()
         other = self._teacher.scale(self._teachers_job(job), other.to(rows.real))
         return Both(rows.scale(job, x), other), x
 
@@ -81,7 +84,8 @@ class Pairs:
         return Both(*(self.rows.pad(job, group, j, side, -math.inf) for side in both))
 
     def origin(self, row: DivergenceRow) -> Origin:
-        real, tops = self.rows.real, (row.student_top, row.teacher_top)
+        real = self.rows.real
+        tops = (row.student_top, row.teacher_top)
         one = fma(row.shift, 0.0, 1.0)  # a NaN on either side then reaches every class
         peaks = (
             one / (1.0 + sumexp_m1) for sumexp_m1 in (row.student_sumexp_m1, row.teacher_sumexp_m1)
@@ -89,7 +93,8 @@ class Pairs:
         return Origin(*(x.to(real) for x in (*tops, *_exact_difference(*tops), *peaks, row.shift)))
 
     def terms(self, job: DivergenceJob, y: Both, origin: Origin) -> Terms:
-        origin, sharpness = Origin(*map(self.rows.to_lanes, origin)), job.terms.sharpness
+        origin = Origin(*map(self.rows.to_lanes, origin))
+        sharpness = job.terms.sharpness
         gap, lost = _exact_difference(*y)
         gap -= origin.top_gap
         if self._compensates:
@@ -117,7 +122,8 @@ class Pairs:
             unbounded = where(base == 0, 0.0, unbounded)
             above = fma(unbounded, less_one, -below)
             if self.kind == "forward":
-                term, grad_term = where(on_student, below, above), difference
+                term = where(on_student, below, above)
+                grad_term = difference
             else:
                 term = where(on_student, above, below)
                 grad_term = where(on_student, -unbounded, e * u)

@@ -77,7 +77,8 @@ class RowAccess:
         self.lanes = variant.lanes
         self.group_rows = variant.group_rows
         self.width = variant.width
-        self.across, self.along = variant.width == 1, variant.group_rows == 1
+        self.across = variant.width == 1
+        self.along = variant.group_rows == 1
         self.bundled = not (self.across or self.along)
         self.dtype = working_dtype(variant.logits)
         self.real = working_type(variant.logits)
@@ -89,7 +90,8 @@ class RowAccess:
         self._elements = elements_by_lane(self.lanes, self.paired)
 
     def locate(self, job: LossJob, number: Vec) -> Group:
-        settings, variant = job.settings, self.variant
+        settings = job.settings
+        variant = self.variant
         line = number // settings.groups_per_line
         inner = (number - line * settings.groups_per_line) * self.group_rows
         outer = branch(line < settings.middle, lambda: line * 0, lambda: line // settings.middle)
@@ -99,7 +101,8 @@ class RowAccess:
             offset = outer * strides.outer + middle * strides.middle + inner * strides.inner
             return base + offset * dtype.itemsize
 
-        first_row, rows_left = line * settings.inner + inner, settings.inner - inner
+        first_row = line * settings.inner + inner
+        rows_left = settings.inner - inner
         labels = Span(torch.int64, job.at.target + first_row * 8, self.group_rows, rows_left)
         given = full(0, I64) if variant.dense else labels.load()
         if not variant.dense:
@@ -109,7 +112,8 @@ class RowAccess:
             )
         # With several rows a group there are under 2^31 classes, and narrow lanes are cheaper.
         given = given if self.along else labels.pad(given.to(I32), IGNORED)
-        live, local = given >= 0, given - settings.first_class
+        live = given >= 0
+        local = given - settings.first_class
         label = where((local >= 0) & (local < settings.classes), local, -1)
         sharpness = full(1, self.real, self.group_rows)
         if variant.temperature:
@@ -154,10 +158,8 @@ class RowAccess:
 
     def label_weight(self, job: LossJob, group: Group) -> Vec:
         """c[label] in float64; 0 if the label is not among these classes."""
-        base, index = (
-            job.at.class_weight,
-            maximum(group.label, 0).to(I64) + job.settings.first_class,
-        )
+        base = job.at.class_weight
+        index = maximum(group.label, 0).to(I64) + job.settings.first_class
         weight = self._one_unless(base, lambda: gather(self.dtype, base, index))
         return where(group.label >= 0, weight, 0.0)
 
@@ -219,17 +221,21 @@ class RowAccess:
             last = minimum(group.rows_left - 1, self.group_rows) * pitch
             starts = [base + minimum(pitch * row, last) for row in range(self.group_rows)]
             return Pieces(dtype, starts, self.first_class(job, j), self.width, self.paired)
-        across, strided = self.across, self.variant.strided
+        across = self.across
+        strided = self.variant.strided
         address = base + (j * strides.classes if across or strided else j) * dtype.itemsize
         count = group.rows_left if across else job.settings.classes - j
-        stride = (strides.inner if across else strides.classes) if strided else None
+        stride = None
+        if strided:
+            stride = strides.inner if across else strides.classes
         return Span(dtype, address, self.lanes, count, stride, self.paired)
 
     def prefetch(
         self, job: LossJob, group: Group, j: Vec, *, backward: bool = False, reread: int = 1
     ) -> None:
         """Fetch a vector's worth of what is to come. Forward passes over `reread` inputs twice."""
-        variant, settings = self.variant, job.settings
+        variant = self.variant
+        settings = job.settings
         streams = [(group.logits, variant.logits, settings.logits)]
         if variant.dense:
             streams.append((group.target, variant.target, settings.target))

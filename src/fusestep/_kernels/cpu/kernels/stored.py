@@ -48,10 +48,15 @@ class Stored:
         i: Vec,
         left: Vec | None,
     ) -> None:
-        self.dtypes, self.entry, self.vector, self.i, self.left = dtypes, entry, vector, i, left
+        self.dtypes = dtypes
+        self.entry = entry
+        self.vector = vector
+        self.i = i
+        self.left = left
         self.ema_decay = ema_decay
         self.squares = squares
-        self.real, self.lanes = working_type(dtypes.weight), _lanes(dtypes)
+        self.real = working_type(dtypes.weight)
+        self.lanes = _lanes(dtypes)
         self.paired = set(dtypes) <= {*PAIRABLE, None}
         self.moments = [role for role in MOMENTS if getattr(dtypes, role)]
 
@@ -78,7 +83,8 @@ class Stored:
         return grad
 
     def weight(self, follow_rounded: bool) -> Vec:
-        w, narrower = self.load("weight"), self.dtypes.rounded
+        w = self.load("weight")
+        narrower = self.dtypes.rounded
         if self.dtypes.low_bits is not None:
             w = join_weight(w, self.span("low_bits").load())
         if follow_rounded and narrower is not None:
@@ -122,7 +128,8 @@ class Stored:
         """For the weight as it is stored."""
         self._measure(Sums().weight, w)
         if self.dtypes.average is not None:
-            old, decay = self.load("average"), self.ema_decay
+            old = self.load("average")
+            decay = self.ema_decay
             from_old = decay > 0.5
             share = where(from_old, 1.0 - decay, -decay)
             self.span("average").store(fma(_difference(w, old), share, where(from_old, old, w)))
@@ -139,7 +146,9 @@ def update_kernel(
 
     `prepare(job, number)` gives a tensor's entry and its constants.
     """
-    read_job, lanes, prepared = job_reader(job_type), _lanes(variant.dtypes), inlined(prepare)
+    read_job = job_reader(job_type)
+    lanes = _lanes(variant.dtypes)
+    prepared = inlined(prepare)
 
     real = working_dtype(variant.dtypes.weight)
     slots = SLOTS if variant.measures else 0
@@ -189,16 +198,20 @@ def update_kernel(
                 entry, constants = prepared(job, tensor)
                 start = (piece - first_piece(partition, tensor)) * PIECE
                 # A piece has the vectors that start in it. No vector crosses the end of a row.
-                stop, width = min(start + PIECE, entry.numel), entry.width
-                row, done = start // width, (start % width + lanes - 1) // lanes
-                vector, row_stop = row * ((width + lanes - 1) // lanes) + done, (row + 1) * width
+                stop = min(start + PIECE, entry.numel)
+                width = entry.width
+                row = start // width
+                done = (start % width + lanes - 1) // lanes
+                vector = row * ((width + lanes - 1) // lanes) + done
+                row_stop = (row + 1) * width
                 i = min(row * width + done * lanes, row_stop)
                 while i < stop:
                     row_stop += width if i == row_stop else 0
                     update_whole_or_tail(
                         job, entry, constants, ring, piece, vector, i, row_stop - i
                     )
-                    vector, i = vector + 1, min(i + lanes, row_stop)
+                    vector += 1
+                    i = min(i + lanes, row_stop)
                 for slot in range(slots):
                     empty_slot(job, ring, piece, slot)
 

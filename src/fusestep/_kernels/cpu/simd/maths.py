@@ -95,7 +95,8 @@ def exp_terms(x: Vec) -> tuple[Vec, Vec, Vec]:
     """For finite x <= 88: exp(x), expm1(x), and x exp(x) - expm1(x), which is about x^2 / 2."""
     power, r, _ = _reduce(x)
     curve = r * _polynomial(r, _FORMATS[x.element].expm1_series[1:])  # (expm1(r) - r) / r
-    grown, less_one = fma(r, curve, r), power - 1.0
+    grown = fma(r, curve, r)
+    less_one = power - 1.0
     # Near 0, r is x and the power is 1. The terms of first order then cancel exactly.
     gap = fma(power, fma(-r, curve, fma(x, grown, x - r)), -less_one)
     return fma(power, grown, power), fma(power, grown, less_one), gap

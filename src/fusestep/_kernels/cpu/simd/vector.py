@@ -13,7 +13,9 @@ from typing import TypeAlias
 from llvmlite import ir
 
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")

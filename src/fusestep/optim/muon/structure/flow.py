@@ -89,7 +89,8 @@ class Flows:
         if definitions and definitions[0] is nn.Sequential.forward:
             return self.in_turn(module, frozenset({INPUT}))  # type: ignore[arg-type]
         is_abstract = not definitions or definitions[0] is nn.Module.forward
-        if not is_abstract and (definition := _definition(definitions[0])):
+        definition = None if is_abstract else _definition(definitions[0])
+        if definition is not None:
             flow = _Reader(self, module, definition, method, definitions[1:]).flow()
             if method != "forward" or flow.returned != {INPUT} or flow.consumed:
                 return flow
@@ -142,7 +143,8 @@ class _Reader:
         for statement in statements:
             match statement:
                 case ast.Assign(targets=targets, value=value):
-                    sources, modules = self._value(value), self._submodules(value)
+                    sources = self._value(value)
+                    modules = self._submodules(value)
                     for target in targets:
                         self._assign(target, sources, modules)
                 case ast.AnnAssign(target=target, value=ast.expr() as value):
