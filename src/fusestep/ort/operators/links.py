@@ -2,33 +2,15 @@
 
 import itertools
 from collections.abc import MutableSequence, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class _Link(NamedTuple):
-    forward: str
-    output: int  # of the forward node, which identifies it
-    suffix: str  # that output's name, plus this, is
-    input: int  # this input of the gradient node,
-    inputs: int  # which has so many in all
-    borrowed: tuple[int, ...]  # the forward node's inputs that are added after them
-
-
-_LINKS = {
-    # A pooling gradient's inputs do not tell its shape.
-    "MaxPoolGrad": _Link("MaxPool", output=1, suffix="", input=1, inputs=2, borrowed=(0,)),
-    "AveragePoolGrad": _Link("AveragePool", 0, suffix="_grad", input=0, inputs=1, borrowed=(0,)),
-}
-
-
-def _name_at(names: Sequence[str], index: int) -> str:
-    return names[index] if index < len(names) else ""
+_INPUTS_OF_POOLING_GRADIENTS = {"MaxPoolGrad": 2, "AveragePoolGrad": 1}
 
 
 def link_gradients(nodes: MutableSequence[Any], opset: int) -> None:
     drop_idle_statistics(nodes, opset)
     _copy_running_statistics(nodes)
-    _borrow_inputs(nodes)
+    _give_pools_their_inputs(nodes)
     _mend_scatters(nodes)
     _mend_wheres(nodes)
 
@@ -93,17 +75,19 @@ def _mend_wheres(nodes: MutableSequence[Any]) -> None:
             node.input.append(shape)
 
 
-def _borrow_inputs(nodes: Sequence[Any]) -> None:
-    for kind, link in _LINKS.items():
-        forwards = {
-            _name_at(node.output, link.output) + link.suffix: node
-            for node in nodes
-            if node.op_type == link.forward
-        }
-        for node in nodes:
-            if node.op_type != kind or len(node.input) > link.inputs:
-                continue
-            if not (forward := forwards.get(_name_at(node.input, link.input))):
-                raise ValueError(f"{kind} node {node.name!r} needs its forward node")
-            node.input.extend([""] * (link.inputs - len(node.input)))
-            node.input.extend(_name_at(forward.input, index) for index in link.borrowed)
+def _give_pools_their_inputs(nodes: Sequence[Any]) -> None:
+    """A pooling gradient's own inputs do not tell its shape. The last tells its forward node."""
+    pooled = {}
+    for node in nodes:
+        if node.op_type == "MaxPool" and len(node.output) > 1:
+            indices = node.output[1]
+            pooled["MaxPoolGrad", indices] = node.input[0]
+        elif node.op_type == "AveragePool":
+            upstream = f"{node.output[0]}_grad"
+            pooled["AveragePoolGrad", upstream] = node.input[0]
+    for node in nodes:
+        if len(node.input) == _INPUTS_OF_POOLING_GRADIENTS.get(node.op_type):
+            key = node.op_type, node.input[-1]
+            if key not in pooled:
+                raise ValueError(f"{node.op_type} node {node.name!r} needs its forward node")
+            node.input.append(pooled[key])
