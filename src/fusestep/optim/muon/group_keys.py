@@ -50,6 +50,13 @@ def _is_on(value: Any) -> bool:
     return value is not None and value is not False
 
 
+def refuse_muons_arguments(group: Group) -> None:
+    """They are read only as a group is added, so in a group they would have no effect."""
+    for name, key in FOR_ADAMW_GROUPS.items():
+        if name in group:
+            raise ValueError(f'{name} is an argument of Muon: an AdamW group takes "{key}"')
+
+
 def check_muon_keys(group: Group) -> None:
     for key in (*ADAMW_ONLY, "maximize"):
         if _is_on(group.get(key)):

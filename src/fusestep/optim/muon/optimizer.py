@@ -149,9 +149,7 @@ class Muon(FusedOptimizer):
 
     def _check_own_keys(self, group: Group) -> None:
         """Those that a new group states, before they are mixed with the optimizer's."""
-        for name, key in keys.FOR_ADAMW_GROUPS.items():
-            if name in group:
-                raise ValueError(f'{name} is an argument of Muon: an AdamW group takes "{key}"')
+        keys.refuse_muons_arguments(group)
         if group.get("fused") and not self.defaults["fused"]:
             raise ValueError("fused is True in one group: expected it as an argument of Muon")
         has_both = group.get("momentum") is not None and "betas" in group
@@ -173,6 +171,8 @@ class Muon(FusedOptimizer):
                     each.pop(key, None)
 
     def _check_options(self, group: Group, *, new: bool) -> None:
+        if not new:  # A new group still has all of the optimizer's defaults.
+            keys.refuse_muons_arguments(group)
         if keys.stated_algorithm(group) != "adamw":
             keys.check_muon_keys(group)
             options.check_options(group, new=new)

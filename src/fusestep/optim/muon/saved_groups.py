@@ -6,7 +6,7 @@ it does for every option.
 
 from ..by_name import matched_groups
 from ..options import Group
-from .group_keys import ADAMW_ONLY
+from .group_keys import ADAMW_ONLY, FOR_ADAMW_GROUPS
 
 
 def as_saved(live_groups: list[Group], saved_groups: list[Group]) -> list[Group]:
@@ -30,8 +30,8 @@ def as_saved(live_groups: list[Group], saved_groups: list[Group]) -> list[Group]
 
 
 def without_ignored_keys(group: Group) -> Group:
-    """Release 0.3 let a Muon group keep keys that it ignored, which are now refused."""
-    group = dict(group)
+    """Release 0.3 let a group keep keys that it ignored, which are now refused."""
+    group = {key: value for key, value in group.items() if key not in FOR_ADAMW_GROUPS}
     if "use_muon" in group and "algorithm" in group:
         group["use_muon"] = group["algorithm"] == "muon"
     if group.get("algorithm") == "muon":
