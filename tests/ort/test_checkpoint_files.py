@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fusestep.ort import training
+from tests import test_released
 from tests.ort.recording.loop import assert_same_run, load, train
 
 pytest.importorskip("flatbuffers")
@@ -56,6 +57,20 @@ def test_large_tensors_go_to_a_companion_file(artifacts, tmp_path, monkeypatch):
     companion.write_bytes(companion.read_bytes()[:-1])
     with pytest.raises(RuntimeError, match=r"ours\.data.* missing or truncated"):
         read(tmp_path / "ours")
+
+
+@pytest.mark.parametrize("layout", ["inline", "companion"])
+def test_a_checkpoint_that_0_3_saved_resumes(artifacts, layout, tmp_path):
+    saved = test_released.load("ort_checkpoints_097a349")[layout]
+    test_released.unpack(saved["files"], tmp_path)
+    state = read(tmp_path / "midway")
+    assert dict(state.properties) == saved["properties"]
+    np.testing.assert_equal(
+        {name: parameter.data for name, parameter in state.parameters},
+        {name: values.numpy() for name, values in saved["parameters"].items()},
+    )
+    resumed = train(training, artifacts / "mlp", resume_from=tmp_path / "midway")
+    assert_same_run(resumed, {key: values.numpy() for key, values in saved["run"].items()})
 
 
 def test_a_truncated_file_is_refused_wherever_it_ends(artifacts, tmp_path):
