@@ -1,5 +1,6 @@
 """Independent float64 answers, and comparisons in units of the last place."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -142,6 +143,16 @@ def run_python(code, *arguments, timeout=240, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+@contextlib.contextmanager
+def no_waiting():
+    """Whatever would wait for the GPU raises instead."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def torch_peak_bytes(run):

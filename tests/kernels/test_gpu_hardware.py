@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fusestep
 from fusestep.bench.timing import Contender, peak_bytes
 from fusestep.tryout import training
-from tests.helpers import assert_loss_matches_torch, loss_and_grad, run_python
+from tests.helpers import assert_loss_matches_torch, loss_and_grad, no_waiting, run_python
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -36,11 +36,8 @@ def trainer(fused_head):
 @pytest.mark.parametrize("fused_head", [False, True])
 def test_nothing_waits_for_the_device(fused_head):
     step = trainer(fused_head)[0]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         losses = [step() for _ in range(3)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert losses[2] < losses[0]
 
 
@@ -75,12 +72,9 @@ def test_scores_and_divergences_do_not_wait_for_the_device():
         torch.randint(1000, (256,), device="cuda"),
         torch.randint(-1, 9, (256, 4), device="cuda"),
     )
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         loss = sum(score.sum() for score in fusestep.linear_log_probs(x, head, y, ids=ids)[:4])
         (loss + fusestep.linear_divergence(x, head, x / 2, head, beta=0.5, mask=y > 9)).backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all() and head.grad.any()
 
 
@@ -151,11 +145,8 @@ def test_muon_does_not_wait_for_the_device():
     param = torch.zeros(300, 2100, device="cuda")
     param.grad = torch.randn_like(param)
     optimizer = fusestep.Muon([param], torch.ones((), device="cuda"), max_grad_norm=1.0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     values = torch.linalg.svdvals(param)
     assert values.min() > 0.6 and values.max() < 1.3
 

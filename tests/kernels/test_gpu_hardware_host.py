@@ -1,6 +1,5 @@
 """What passes between the host and a GPU: uploads, waits, CUDA graphs and torch's GEMM settings."""
 
-import contextlib
 import copy
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fusestep
+from tests.helpers import no_waiting
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CLASSES = 43
@@ -17,15 +17,6 @@ LONG_SLEEP = 200_000_000  # Cycles: a tenth of a second.
 def operands(rows=8, dtype=torch.float32):
     x = torch.randn(rows, 16, device="cuda", dtype=dtype, requires_grad=True)
     return x, torch.randn(CLASSES, 16, device="cuda", dtype=dtype, requires_grad=True)
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def capture():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusestep
+from tests.helpers import no_waiting
 from tests.optim.test_checkpoints import assert_same
 from tests.optim.test_report import columns
 
@@ -25,14 +26,11 @@ def tracked_optimizer():
 
 def test_an_average_and_a_report_wait_for_nothing():
     params, _, optimizer = tracked_optimizer()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         with optimizer.reporting() as report:
             optimizer.step()
         with optimizer.ema_weights():
             average = params[1].clone()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert report.grad_norm.is_cuda
     assert report.update_norm.tolist() == pytest.approx([0.1 * 5**0.5, 0.2 * 300**0.5], rel=0.02)
     assert average[0].item() == pytest.approx(0.75, rel=0.01)
