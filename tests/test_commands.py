@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -183,6 +184,9 @@ def test_the_sweep_ranks_each_kernels_tunings_on_gpu(monkeypatch, capsys):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     monkeypatch.setattr(sweep, "TUNINGS", sweep.TUNINGS[:2])
     setup, report = workloads.Setup(device, scale=1e-5), Report("a machine", 1e-5)
+    # The interpreter is slow, and any row will do.
+    short_rows = partial(sweep.SWEEPS["loss 8192x50257"], shape=(8192, 1031))
+    monkeypatch.setitem(sweep.SWEEPS, "loss 8192x50257", short_rows)
     for name in ("loss 8192x50257", "adamw 256M"):
         report.sweep += sweep.sweep(name, setup, rounds=1)
     kernels = [record["kernel"].split()[-1] for record in report.sweep]

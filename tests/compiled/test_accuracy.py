@@ -19,7 +19,30 @@ def _worst_approximations(request, monkeypatch):
     monkeypatch.setattr(settings, "approximation", request.param)
 
 
-def test_the_cases_of_fusestep_check(monkeypatch):
+# Each takes seconds to compile, and differs only in its dtype from a case that is not listed.
+IN_ANOTHER_DTYPE = {
+    "cross-entropy, wide rows, float16",
+    "cross-entropy, narrow rows, float32",
+    "cross-entropy, narrow rows, float64",
+    "cross-entropy, classes on axis 1, float64",
+    "cross-entropy, classes on axis 1, float16",
+    "cross-entropy, dense target, float64",
+    "cross-entropy, dense target, bfloat16",
+    "Adam and gradient norm, float64",
+    "Adam and gradient norm, float16",
+    "token scores, float32",
+    "divergence at beta 0, float32",
+    "divergence at beta 0.5, float32",
+    "divergence at beta 1, bfloat16",
+}
+
+
+@pytest.mark.parametrize("repeats", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_cases_of_fusestep_check(repeats, monkeypatch):
+    cases = dict(check._checks())
+    assert cases.keys() > IN_ANOTHER_DTYPE
+    chosen = [(name, case) for name, case in cases.items() if (name in IN_ANOTHER_DTYPE) == repeats]
+    monkeypatch.setattr(check, "_checks", lambda: chosen)
     monkeypatch.setattr(check, "_device_for", lambda backend: "cpu")
     assert check.run_checks("gpu") == 0
 

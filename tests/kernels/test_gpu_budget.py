@@ -63,6 +63,14 @@ EACH_KERNEL = [
     "Muon, 8-bit",
     "Adam, masters, tracked",
 ]
+# With those, each other kind of tile, and the loops that are nearest to their budgets.
+SAMPLE = [
+    *EACH_KERNEL,
+    "bfloat16, smoothed",
+    "bfloat16, scores",
+    "bfloat16, 21 classes on axis 1",
+    "Adam, 8-bit",
+]
 
 
 def compiled(target, cases):
@@ -79,7 +87,7 @@ def compiled(target, cases):
 @pytest.mark.parametrize(
     ("capability", "cases"),
     [
-        (90, [*WITHIN_BUDGET, *COUNTS]),
+        (90, SAMPLE),
         *(pytest.param(sm, [*CASES], marks=pytest.mark.slow) for sm in (80, 90)),
     ],
 )

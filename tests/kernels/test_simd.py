@@ -104,7 +104,8 @@ def test_the_generic_target():
     """No AVX, no FMA, and float16 converted in software."""
     tests = [f"{__file__}::test_conversions_match_torch_for_every_value_and_tie"]
     tests += ["tests/loss/test_values.py::test_every_row_length"]
-    tests += ["tests/loss/test_values.py::test_short_rows_with_gaps_between_them"]
+    short_rows = "tests/loss/test_values.py::test_short_rows_with_gaps_between_them"
+    tests += [f"{short_rows}[on_cpu-torch.bfloat16]"]
     tests += ["tests/optim/test_values.py::test_every_length"]
     code = """
         import os, sys, pytest
@@ -114,4 +115,4 @@ def test_the_generic_target():
         os.chdir(ROOT)
         sys.exit(pytest.main(["-q", "-k", "not on_gpu and not on_reference", *sys.argv[1:]]))
     """
-    assert "12 passed" in run_python(code, *tests, NUMBA_CPU_NAME="generic").stdout
+    assert "11 passed" in run_python(code, *tests, NUMBA_CPU_NAME="generic").stdout

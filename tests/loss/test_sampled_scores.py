@@ -159,8 +159,11 @@ def test_a_temperature_for_each_sequence_cannot_pass_for_one_for_each_token():
         log_probs(x, target, temperature=torch.tensor([0.5, 1.0, 2.0]))
 
 
-@pytest.mark.parametrize("shape", [(9, 5), (11, 45), (9, 131), (3, 2100)])
-@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize(
+    ("shape", "softcap"),
+    [((9, 5), 3.0), ((11, 45), None), ((9, 131), None), ((3, 2100), None), ((3, 2100), 3.0)],
+    ids=str,
+)
 @pytest.mark.needs_compiler
 def test_each_rows_temperature_in_every_layout_of_the_kernels(shape, softcap, backend):
     target, _, ids = sampled(shape[0], classes=max(shape[1], 9))

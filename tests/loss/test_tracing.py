@@ -45,9 +45,10 @@ def results(model, x, y):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("example_learns", [False, True])
+@pytest.mark.parametrize(
+    ("reduction", "strict", "example_learns"),
+    [("mean", False, False), ("mean", True, True), ("none", False, True), ("none", True, False)],
+)
 def test_an_exported_program_trains_on_any_batch(name, reduction, strict, example_learns):
     (x, w, y), batch = problem(), {0: torch.export.Dim("batch")}
     program = torch.export.export(

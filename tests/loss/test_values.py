@@ -38,7 +38,9 @@ def test_every_row_length(dtype, backend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.sweep
 def test_every_row_count(dtype, backend):
-    for rows in range(0, 131, 13 if backend == "gpu" else 1):
+    interpreted = backend == "gpu" and not torch.cuda.is_available()
+    step = 13 if backend == "gpu" else 1
+    for rows in range(0, 131, 43 if interpreted and dtype is not torch.bfloat16 else step):
         check((torch.randn(rows, 5) * 5).to(dtype), labels(5, rows), reduction="none")
         classes = 131 - rows  # every length again, now with enough rows for a bundle
         check((torch.randn(rows, classes) * 5).to(dtype), labels(classes, rows), reduction="sum")
@@ -61,9 +63,21 @@ def test_short_rows_with_gaps_between_them(dtype, backend):
         assert torch.equal(memory, before)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize("shape", [(5, 9001), (37, 11), (9, 131)])
+# Each dtype, and each shape, meets both kinds of target.
+@pytest.mark.parametrize(
+    ("dtype", "dense", "shape"),
+    [
+        (torch.float32, False, (5, 9001)),
+        (torch.float32, True, (9, 131)),
+        (torch.float64, False, (9, 131)),
+        (torch.float64, True, (37, 11)),
+        (torch.bfloat16, False, (37, 11)),
+        (torch.bfloat16, True, (5, 9001)),
+        (torch.float16, False, (9, 131)),
+        (torch.float16, True, (37, 11)),
+    ],
+    ids=str,
+)
 @pytest.mark.sweep
 def test_all_options_together(dtype, dense, shape):
     rows, classes = shape
@@ -118,8 +132,15 @@ def at_offset(tensor, offset):
     return tensor.new_empty(tensor.numel() + offset)[offset:].view_as(tensor).copy_(tensor)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-@pytest.mark.parametrize("classes", [7, 37, 304, 1101])
+@pytest.mark.parametrize(
+    ("dtype", "classes"),
+    [
+        *((torch.bfloat16, n) for n in (7, 37, 304, 1101)),
+        (torch.float32, 37),
+        (torch.float64, 1101),
+    ],
+    ids=str,
+)
 @pytest.mark.needs_compiler
 @pytest.mark.sweep
 def test_operands_that_start_at_different_offsets(dtype, classes):

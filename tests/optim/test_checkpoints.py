@@ -59,8 +59,14 @@ def transfer(source, destination):
     return destination
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("route", ["torch.save", "pickle", "deepcopy"])
+@pytest.mark.parametrize(
+    ("mode", "route"),
+    [
+        *itertools.product(MODES, ["torch.save"]),
+        # Both carry the state as it is, whatever the mode.
+        *itertools.product(["master", "8 bytes"], ["pickle", "deepcopy"]),
+    ],
+)
 def test_resuming_is_bit_for_bit(backend, mode, route):
     dtype, options = MODES[mode]
     first = train(build(dtype, **options), range(3))

@@ -98,8 +98,9 @@ def test_a_step_from_8_bit_moments_is_exact_and_then_rounded(backend, dtype):
 
     # Ragged rows that cross the kernels' pieces; a short last block; and two other layouts.
     params = [new((430, 77)), new(4129), new((96, 64)).t(), new(4097 + 64)[1:].view(65, 64)]
-    if backend == "gpu":  # the interpreter is slow
-        params[0] = params[0][: 430 if dtype is BF16 else 54]
+    # The interpreter is slow, and tests/compiled crosses the pieces without a GPU.
+    if backend == "gpu" and not (dtype is BF16 and torch.cuda.is_available()):
+        params[0] = params[0][:54]
     options = {"lr": 0.01, "amsgrad": dtype is not BF16, "betas": (0.8, 0.9)}
     ours = fusestep.AdamW(params, state_dtype="8bit", **options)
     step(ours, *(new(p.shape) for p in params))

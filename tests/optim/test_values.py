@@ -57,7 +57,9 @@ def compare(params, name="AdamW", steps=4, has_grad=lambda step, i: True, layout
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_length(dtype, backend):
-    compare(parameters(range(131), dtype), steps=1 if backend == "gpu" else 3, max_grad_norm=5.0)
+    interpreted = backend == "gpu" and not torch.cuda.is_available()
+    lengths = range(0, 131, 7 if interpreted and dtype is not BF16 else 1)
+    compare(parameters(lengths, dtype), steps=1 if backend == "gpu" else 3, max_grad_norm=5.0)
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])

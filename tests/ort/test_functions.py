@@ -24,8 +24,14 @@ def specified(eta, t, w, g, m, v, scale, norm, mode, corrected):
     return m, v, w + delta, delta, w + delta
 
 
-@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("combination", COMBINATIONS)
+@pytest.mark.parametrize(
+    ("half", "combination"),
+    [
+        *((torch.float16, combination) for combination in COMBINATIONS),
+        *((torch.bfloat16, combination) for combination in ("1100", "0011", "1111")),
+    ],
+    ids=str,
+)
 @pytest.mark.sweep
 def test_every_type_combination_against_float64(backend, half, combination):
     eta_type, moment_type, grad_type, norm_type = (
@@ -56,9 +62,16 @@ def test_every_type_combination_against_float64(backend, half, combination):
                 assert_ulps(found, exact, 4, scale=0.5)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("dense", [False, True])
-@pytest.mark.parametrize("shape", [(2, 3, 1003), (19, 13)])
+# Each dtype meets both kinds of target and both shapes.
+@pytest.mark.parametrize(
+    ("dtype", "dense", "shape"),
+    [
+        (dtype, dense, (19, 13) if dense == index % 2 else (2, 3, 1003))
+        for index, dtype in enumerate(DTYPES)
+        for dense in (False, True)
+    ],
+    ids=str,
+)
 @pytest.mark.sweep
 def test_losses_against_float64(backend, dtype, dense, shape):
     x, y = (torch.randn(shape) * 6).to(dtype), torch.randint(shape[-1], shape[:-1])

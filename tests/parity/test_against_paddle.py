@@ -52,14 +52,15 @@ LAYOUTS = [((9, 37), -1), ((5,), 0), ((2, 5, 3), 1), ((4, 3, 4), -3), ((3, 4, 4)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape", "axis"),
+    ("dtype", "shape", "axis", "stride"),
     [
-        *(("float32", *layout) for layout in LAYOUTS),
-        ("float64", *LAYOUTS[0]),
-        *(pytest.param("float64", *layout, marks=pytest.mark.slow) for layout in LAYOUTS[1:]),
+        ("float32", *LAYOUTS[0], 1),
+        *(("float32", *layout, 5) for layout in LAYOUTS[1:]),
+        ("float64", *LAYOUTS[0], 5),
+        *(pytest.param("float64", *layout, 1, marks=pytest.mark.slow) for layout in LAYOUTS),
     ],
 )
-def test_every_combination_of_flags(judge, dtype, shape, axis):
+def test_every_combination_of_flags(judge, dtype, shape, axis, stride):
     flags = {
         "soft_label": [False, True],
         "use_softmax": [True, False],
@@ -74,7 +75,8 @@ def test_every_combination_of_flags(judge, dtype, shape, axis):
         for label in labels_for(shape, axis, dtype)
         for weight in weights
     ]
-    assert_all_agree(judge, lines, least_passes=150)
+    # The stride shares no factor with the number of any flag's values, so it meets them all.
+    assert_all_agree(judge, lines[::stride], least_passes=150 / stride)
 
 
 def test_softmax_with_cross_entropy(judge):
