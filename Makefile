@@ -52,6 +52,7 @@ lint: $(VENV)/test.done
 docs: $(VENV)/docs.done
 	rm -rf build/pages && mkdir -p build/pages
 	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples build/pages
+	cat docs/api_docstrings.txt >> build/pages/docs/api.md
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/demo.done

@@ -2,7 +2,9 @@
 site_name: fusestep
 docs_dir: build/pages
 site_dir: build/site
-exclude_docs: __pycache__/
+exclude_docs: |
+  __pycache__/
+  api_docstrings.txt
 theme:
   name: material
   font: false
@@ -37,19 +39,23 @@ plugins:
 nav:
   - Start: README.md
   - Guides:
+      - docs/switching.md
       - docs/loss.md
       - docs/post_training.md
       - docs/recipes.md
       - docs/optimizer.md
+      - docs/memory.md
       - docs/muon.md
       - docs/huggingface.md
       - docs/trl.md
       - docs/distributed.md
+      - docs/gpu.md
       - docs/onnxruntime.md
       - docs/paddle.md
       - examples/README.md
   - Reference:
       - docs/api.md
+      - docs/huggingface_details.md
       - docs/formats.md
       - docs/onnxruntime_operators.md
       - docs/platforms.md
@@ -57,5 +63,5 @@ nav:
       - CHANGELOG.md
   - Design:
       - docs/architecture.md
-      - docs/gpu.md
+      - docs/gpu_design.md
       - CONTRIBUTING.md

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import tomllib
 from functools import partial
@@ -35,6 +36,20 @@ PACKAGES = {  # and what their examples need
 }
 
 
+def assert_listed_truly(name, function):
+    """api.md may cut a signature short, but what it shows must be so."""
+    page = (ROOT / "docs" / "api.md").read_text()
+    name = re.escape(name.removeprefix("fusestep."))
+    shown = re.search(rf"^{name}\((.*?)\)(  #.*?)?$", page, re.DOTALL | re.MULTILINE)[1]
+    listed = inspect.signature(eval(f"(lambda {shown.replace('...', '**shared')}: 0)")).parameters
+    real = inspect.signature(function).parameters
+    for position, parameter in enumerate(listed.values()):
+        if parameter.name != "shared":
+            assert parameter == real[parameter.name].replace(annotation=parameter.empty)
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            assert parameter.name == list(real)[position]
+
+
 @pytest.mark.parametrize("name", PACKAGES)
 def test_every_public_function_has_an_example_that_runs(name, monkeypatch):
     for needed in PACKAGES[name]:
@@ -42,10 +57,11 @@ def test_every_public_function_has_an_example_that_runs(name, monkeypatch):
     monkeypatch.chdir(ROOT)
     package = importlib.import_module(name)
     public = [item for item in map(partial(getattr, package), package.__all__) if callable(item)]
-    reference = (ROOT / "docs" / "api.md").read_text()
+    on_the_site = (ROOT / "docs" / "api_docstrings.txt").read_text()
     for each in package.__all__:
-        is_listed = re.search(rf" {name}\.{each}\b", reference)
-        assert is_listed or not callable(getattr(package, each))
+        if callable(getattr(package, each)):
+            assert re.search(rf" {name}\.{each}\b", on_the_site)
+            assert_listed_truly(f"{name}.{each}", getattr(package, each))
     results = [item for item in public if hasattr(item, "_fields")]  # which nobody calls
     assert not [item for item in public if item not in results and ">>>" not in item.__doc__]
     owners = [owner for item in public for owner in getattr(item, "__mro__", [item])]

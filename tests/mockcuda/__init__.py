@@ -1,7 +1,7 @@
 """A CUDA device for a CPU build of torch, so that the host code that only a card reaches can run.
 
 Its tensors are plain ones with `is_cuda` true, in host memory. Autograd's device thread, autocast,
-pinned memory and Triton's binder are the real ones. docs/gpu.md says what that proves.
+pinned memory and Triton's binder are the real ones. docs/gpu_design.md says what that proves.
 
     plugin         the pytest plugin
     installation   puts the rest in place, before anything touches torch.cuda

@@ -13,7 +13,7 @@ from .operators import GEMMS, as_cpu, tensors_in
 
 BYTES_A_SECOND = 3.0e12
 FLOPS = {2: 700e12, 4: 50e12, 8: 50e12}  # By the operands' item size.
-INSTRUCTIONS_A_SECOND = 9.5 * BYTES_A_SECOND  # docs/gpu.md also has each kernel's count.
+INSTRUCTIONS_A_SECOND = 9.5 * BYTES_A_SECOND  # docs/gpu_design.md also has each kernel's count.
 SHORTEST_KERNEL = 2e-6
 LAUNCH_SECONDS = {"torch": 5e-6, "upload": 5e-6, "triton": 30e-6}
 # A guess: the one program of a row has 8 KB in flight, for 0.7 microseconds.

@@ -1,7 +1,7 @@
 """Runs the PTX that Triton emits on the CPU, and checks what a GPU would not forgive.
 
 Triton's own binder, specialiser and compiler run, on CPU tensors. Only the device is replaced.
-docs/gpu.md says what that proves. The modules, in the order of a launch:
+docs/gpu_design.md says what that proves. The modules, in the order of a launch:
 
     plugin            the pytest plugin, and its options
     driver            stands in for Triton's CUDA driver and launcher
