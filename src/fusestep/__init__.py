@@ -22,7 +22,7 @@ from .loss import (
 )
 from .optim import Adam, AdamW, Muon, muon_groups
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Adam",
     "AdamW",

@@ -142,6 +142,26 @@ def test_logits_that_the_model_keeps_have_the_forwards_values():
     assert "keeps its logits" in fusestep.hf.status(models[0]).reason
 
 
+@pytest.mark.filterwarnings("error:fusestep")
+def test_an_exception_that_a_layer_caught_does_not_pass_for_keeping_the_logits():
+    def optional_import():
+        try:
+            raise ImportError
+        except ImportError as error:
+            failure = error  # This cycle holds every caller's frame, until it is collected.
+        return failure is None
+
+    def script(model, hidden, labels):
+        optional_import()
+        logits = model.lm_head(hidden)
+        return standard(model, logits, labels), logits
+
+    for foreseen in (True, False):
+        model, stock = pair(script, foreseen=foreseen)
+        assert_same(model, stock, batch())
+        assert fusestep.hf.status(model).fused
+
+
 class Identity(torch.autograd.Function):
     forward = staticmethod(lambda ctx, logits: logits)
     backward = staticmethod(lambda ctx, grad: -grad)

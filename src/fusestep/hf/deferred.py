@@ -5,6 +5,7 @@ Any other operation gets the real values, so a model can lose the saving, but no
 It works on copies of what a model could change in the meantime, and checks the head's weight.
 """
 
+import gc
 import operator
 import weakref
 from collections.abc import Callable
@@ -109,6 +110,9 @@ class Recorder:
                 f"the model needs the logits for `{self.needed_by}`, between its head and its "
                 "loss or after that"
             )
+        if self.still_held():
+            # An exception that some layer caught may hold the forward's frame, as mere garbage.
+            gc.collect()
         return "the model keeps its logits after the call" if self.still_held() else None
 
     def still_held(self) -> bool:

@@ -243,5 +243,13 @@ def _lstm_training(node: Node, *inputs: Any, **options: Any) -> Any:
     return *tape.outputs, inputs[0].new_empty(0), tape
 
 
-operator("GRUGrad")(lambda node, *inputs, **unused: _gradients(inputs[7], inputs[8:]))
-operator("LSTMGrad")(lambda node, *inputs, **unused: _gradients(inputs[8], inputs[9:]))
+@operator("GRUGrad")
+def _gru_grad(node: Node, *inputs: Any, **unused: Any) -> Any:
+    tape, *upstreams = inputs[7:]  # The tape stands where ONNX Runtime passes the gates.
+    return _gradients(tape, upstreams)
+
+
+@operator("LSTMGrad")
+def _lstm_grad(node: Node, *inputs: Any, **unused: Any) -> Any:
+    tape, *upstreams = inputs[8:]
+    return _gradients(tape, upstreams)
