@@ -148,3 +148,13 @@ def test_a_scalers_skip_is_reported_inside_the_block(zeroes_first):
             if zeroes_first:
                 optimizer.zero_grad(set_to_none=False)
             assert report.grad_norm.tolist() == [2 * factor]
+
+
+def test_a_scalers_skip_is_not_reported_from_gradients_that_the_model_has_zeroed():
+    model = torch.nn.Linear(4, 1)
+    optimizer = fusestep.Adam(model.parameters())
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(torch.ones(4)).sum() * torch.inf).backward()
+    with pytest.raises(RuntimeError, match="zeroed before"), optimizer.reporting():
+        scaler.step(optimizer)
+        model.zero_grad(set_to_none=False)

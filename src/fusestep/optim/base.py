@@ -128,6 +128,11 @@ class FusedOptimizer(GradScalerProtocol, torch.optim.Optimizer):
         reporter.watch(work)
         reporter.measure_if_skipped(work, self._last.skip)
         reporter.finish(None)
+        if members.params and not reporter.report.grad_norm.any():
+            raise RuntimeError(
+                "a GradScaler skipped this step, and its gradients were zeroed before they could "
+                "be reported: use the optimizer's zero_grad, or zero them after the block"
+            )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._blocks.reporter is not None:
