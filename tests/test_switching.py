@@ -178,10 +178,14 @@ def test_beside_liger(tmp_path, monkeypatch):
     torch.testing.assert_close(results(ours), results(stock), **CLOSE)
 
 
-@pytest.mark.parametrize("mixup", [False, True])
-def test_timm(mixup):
+@pytest.mark.parametrize(("mixup", "layer_decay"), [(False, None), (True, 0.75)])
+def test_timm(mixup, layer_decay):
     timm = pytest.importorskip("timm")
-    from timm import data, loss, optim, scheduler  # noqa: F401
+    from timm import data, loss, optim, scheduler
+
+    (lines,) = blocks("timm")
+    if layer_decay:
+        lines = lines.replace("param_groups_weight_decay", "param_groups_layer_decay")
 
     def build():
         torch.manual_seed(0)
@@ -190,8 +194,11 @@ def test_timm(mixup):
 
     def train(switched):
         model = build()
-        names = run(*blocks("timm"), timm=timm, model=model)
-        optimizer = names["optimizer" if switched else "stock"]
+        names = run(lines, timm=timm, model=model)
+        optimizer = names["optimizer"]
+        if not switched:
+            options = {"lr": 1e-3, "weight_decay": 0.05, "layer_decay": layer_decay}
+            optimizer = optim.create_optimizer_v2(model, "adamw", **options)
         if mixup:
             loss_fn = fusestep.CrossEntropyLoss() if switched else loss.SoftTargetCrossEntropy()
         else:
@@ -205,10 +212,12 @@ def test_timm(mixup):
             loss_fn(model(images), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
-        assert len({group["lr"] for group in optimizer.param_groups}) > 1
-        return model.state_dict()
+        groups = [(g["lr"], g["weight_decay"], len(g["params"])) for g in optimizer.param_groups]
+        return model.state_dict(), groups
 
-    assert_same_steps(train(switched=True), train(switched=False), build().state_dict())
+    (ours, our_groups), (stock, stock_groups) = train(switched=True), train(switched=False)
+    assert our_groups == stock_groups
+    assert_same_steps(ours, stock, build().state_dict())
 
 
 def test_litgpt():
@@ -241,3 +250,4 @@ def test_litgpt():
         return model.state_dict()
 
     assert_same_steps(train("fusestep.AdamW"), train("AdamW"), build().state_dict())
+    assert forward(build(), torch.ones(1, 4).long(), targets=torch.full((1, 4), -100)) == 0

@@ -328,3 +328,11 @@ def test_loss_only_measures_a_perplexity_without_logits(no_kept_buffers):
         torch.testing.assert_close(outputs.loss, stock(**inputs).loss)
     with pytest.raises(ValueError, match="not patched"), fusestep.hf.loss_only(stock):
         pass
+
+
+@pytest.mark.parametrize("family", ["llama", "bart"])
+def test_no_other_output_takes_the_position_of_the_logits(family):
+    inputs = batch() | {"output_hidden_states": True}
+    ours = fusestep.hf.patch(tiny(family))(**inputs)
+    assert list(ours) == list(tiny(family)(**inputs))
+    assert ours[1] is None and ours["logits"] is None

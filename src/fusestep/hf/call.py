@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING
+from transformers.utils import ModelOutput
 
 from .._kernels.transfers import to_device
 from ..loss import Head, cross_entropy, linear_cross_entropy
@@ -66,6 +67,18 @@ def loss_of(outputs: Any) -> Any:
     return outputs.get("loss") if isinstance(outputs, dict) else outputs[0]
 
 
+def _without_logits(outputs: Any) -> Any:
+    """None takes their place, so that `outputs[1]` is never some other output in their stead."""
+    without = replaced(outputs, lambda _: None)
+    if not isinstance(outputs, ModelOutput):
+        return without
+    # Its constructor has dropped each key whose value is None.
+    for key in outputs:
+        without[key] = without.get(key)
+        without.move_to_end(key)
+    return without
+
+
 def changes_the_divisor(options: dict[str, Any]) -> bool:
     """Whether, with these options, a mean does not divide by the labels that are not -100."""
     return options.get("weight") is not None or options.get("ignore_index") not in (None, -100)
@@ -110,7 +123,7 @@ class Call(Recorder):
                 self.compute_pending("its outputs")
                 outputs = replaced(outputs, Logits.values)
             else:
-                outputs = replaced(outputs, lambda _: None)
+                outputs = _without_logits(outputs)
             return outputs if self.wanted.smoothing is None else self._with_smoothed_loss(outputs)
         finally:
             self.finish()
