@@ -92,6 +92,12 @@ def _cases_table(title: str, records: list[Record]) -> Table:
     return table
 
 
+def _least_ratio(record: Record) -> float:
+    """Huge pages are usually torch's best setting, but not always."""
+    ratios = record["ratio"], record["ratio_on_small_pages"]
+    return min(ratio for ratio in ratios if ratio is not None)
+
+
 def save_plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -101,7 +107,12 @@ def save_plot(report: Report, path: Path) -> None:
     names = [record["case"] for record in records]
     over_floor = [r["contenders"][OURS]["seconds"] / r["floor_seconds"] for r in records]
     panels = [
-        (speedups, [r["ratio"] for r in records], "#1f6fb2", "times as fast as the fastest peer"),
+        (
+            speedups,
+            list(map(_least_ratio, records)),
+            "#1f6fb2",
+            "times as fast as the fastest peer",
+        ),
         (distances, over_floor, "#8a8f98", "time over the floor (a copy, or the GEMMs)"),
     ]
     for axes, values, colour, label in panels:
