@@ -92,6 +92,7 @@ def replace_torch_cuda(card, library, devices):
     torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
     torch._C._cuda_getDevice = lambda: exchange(-1)
     torch._C._cuda_cudaCachingAllocator_is_enabled = lambda: True
+    torch._C._cuda_getCurrentRawStream = lambda device: 0  # bitsandbytes takes it on import
 
 
 def replace_storage_copies():
