@@ -110,9 +110,10 @@ class Recorder:
                 f"the model needs the logits for `{self.needed_by}`, between its head and its "
                 "loss or after that"
             )
-        if self.still_held():
-            # An exception that some layer caught may hold the forward's frame, as mere garbage.
-            gc.collect()
+        if not self.still_held():
+            return None
+        # An exception that some layer caught may hold the forward's frame, as mere garbage.
+        gc.collect()
         return "the model keeps its logits after the call" if self.still_held() else None
 
     def still_held(self) -> bool:
